@@ -1,6 +1,7 @@
 """One job trained the ordinary way, with a module and torch.optim: the reference for the stacked trainer."""
 
 import copy
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from netsim.learning.device import full_precision, seeded
 from netsim.learning.training.batches import batches, kept_units, step_keys
+from netsim.learning.training.layers import Chain
 
 
 def module_with(architecture, weights):
@@ -58,12 +60,13 @@ def train_counting(training, architecture, job):
 
 def _forward(architecture, module, x, keys):
     """The module's own forward pass, with the job's dropout masks."""
-    if not architecture.layers.stacked:
+    if not isinstance(architecture.passes, Chain):
         with seeded(int(keys[0]), x.device):
             return module(x)
-    for name, layer in module._modules.items():
-        if isinstance(layer, torch.nn.Dropout):
-            x = x * torch.from_numpy(kept_units(keys, name, x.shape, layer.p)[0]).to(x.device) / (1 - layer.p)
-        else:
-            x = layer(x)
-    return x
+    names = (name for name, layer, _ in architecture.passes.sequence if isinstance(layer, torch.nn.Dropout))
+
+    def dropout(x, p, training, inplace=False):
+        return x * torch.from_numpy(kept_units(keys, next(names), x.shape, p)[0]).to(x.device) / (1 - p)
+
+    with patch("torch.nn.functional.dropout", dropout):
+        return module(x)

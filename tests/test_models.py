@@ -150,7 +150,7 @@ def test_logits_equal_each_modules_own(model, chunk_bytes, monkeypatch):
     architecture, x = bound(model), samples().x
     weights = Training(lr=0.02).learner(architecture).fit(make_jobs(architecture, (9, 20, 5))).weights
     monkeypatch.setattr(device, "_CACHE_BYTES", chunk_bytes)
-    expected = torch.stack([module_with(architecture, each)(x) for each in weights])
+    expected = torch.stack([module_with(architecture, each)(x.clone()) for each in weights])
     torch.testing.assert_close(architecture.logits(weights, x), expected)
 
 

@@ -19,6 +19,7 @@ from netsim.learning.data.base import Samples
 from netsim.learning.jobs import Job
 from netsim.learning.models import Model
 from netsim.learning.training.batches import batches, kept_units
+from netsim.learning.training.layers import Chain
 from netsim.learning.training.settings import Training
 from tests.plain_training import module_with, train_counting
 
@@ -42,6 +43,36 @@ class Residual(nn.Module):
         return self.tail(x + self.tied(self.first(x).tanh()).tanh())
 
 
+class Gated(nn.Module):
+    """As `Residual`, with no draw and no buffer, and with work in place."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.frozen = nn.Linear(np.prod(shape), 6).requires_grad_(False)
+        self.first, self.tied, self.unused = nn.Linear(6, 6, bias=False), nn.Linear(6, 6), nn.Linear(2, 2)
+        self.tied.weight = self.first.weight
+        self.tail = nn.Sequential(nn.LayerNorm(6), nn.GELU(), nn.Linear(6, classes))
+
+    def forward(self, x):
+        x = self.frozen(x.mul_(2).view(len(x), -1))
+        return self.tail(x + self.tied(self.first(x).relu_()).sigmoid() * x)
+
+
+class Written(nn.Module):
+    """A chain as tutorials write it, with a block, functions, and one dropout layer used twice."""
+
+    def __init__(self, shape, classes):
+        super().__init__()
+        self.head, self.drop = nn.Linear(7, classes), nn.Dropout(0.2)
+        self.block = nn.Sequential(nn.Linear(4 * 3 * 2, 7), nn.ReLU(inplace=True))
+        self.convolution = nn.Conv2d(shape[0], 4, 3, padding=1)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(nn.functional.relu(self.convolution(x)), 2)
+        x = self.drop(self.block(self.drop(x.view(x.size(0), -1))))
+        return self.head(nn.functional.dropout(x, 0.1, self.training))
+
+
 def strided(shape, classes):
     convolution = nn.Conv2d(shape[0], 4, (3, 2), stride=(2, 1), padding=(2, 1), dilation=(1, 2))
     tail = nn.Flatten(), nn.Linear(6 * 3 * 3, classes)
@@ -57,6 +88,8 @@ MODELS = {
     "fedgie_cnn": "fedgie_cnn",
     "strided": strided,
     "residual": Residual,
+    "gated": Gated,
+    "written": Written,
 }
 RULES = {
     "sgd": {},
@@ -117,7 +150,7 @@ def two_threads():
 @pytest.mark.parametrize("model", MODELS)
 def test_stacking_changes_no_result(model, rule):
     architecture = bound(model)
-    assert architecture.layers.stacked == (model != "residual")
+    assert architecture.passes.stacks == (model != "residual")
     training = Training(**{"batch": 8, "lr": 0.02} | RULES[rule])
     assert_equals_plain(training, architecture, make_jobs(architecture))
 
@@ -149,7 +182,7 @@ def test_small_chunks_on_two_threads_equal_plain_training(model, monkeypatch, tw
 
 
 @pytest.mark.parametrize("steps", [None, 9])
-@pytest.mark.parametrize("model", ["logistic", "qoe_net", "residual"])
+@pytest.mark.parametrize("model", ["logistic", "qoe_net", "residual", "gated"])
 def test_early_stopping_keeps_each_best_epoch(model, steps):
     training = Training(batch=8, epochs=12, steps=steps, patience=2, optimizer="adam", lr=0.01, proximal=0.01)
     jobs = make_jobs(bound(model), (20, 20, 20, 20, 0, 12, 30, 6), checks=5)
@@ -300,3 +333,51 @@ def test_an_unstacked_module_carries_nothing_from_job_to_job(patience):
     for weights, found in zip(before, logits, strict=True):
         torch.testing.assert_close(found, module_with(architecture, weights)(x.clone()).detach())
     assert torch.equal(fitted.weights, before) and torch.equal(samples().x, x)
+
+
+class Filtering(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.first, self.last, self.change = nn.Linear(np.prod(SHAPE), 5), nn.Linear(5, CLASSES), change
+        nn.init.zeros_(self.last.weight)  # which hides every change at the start
+
+    def forward(self, x):
+        return self.last(self.change(self.first(x.flatten(1)), self.training))
+
+
+@pytest.mark.parametrize(
+    ("change", "way"),
+    [
+        (lambda x, training: torch.relu(x).reshape(x.shape[0], 5), "chain"),
+        (lambda x, training: x.view(len(x), -1), "chain"),
+        (lambda x, training: nn.functional.dropout(x, 0.5, training), "chain"),
+        (lambda x, training: x.relu() if training else x, "mapped"),
+        (lambda x, training: x.relu() + x, "mapped"),
+        (lambda x, training: (x.relu(), x)[1], "mapped"),
+        (lambda x, training: x[:, [1, 0, 2, 3, 4]], "mapped"),
+        (lambda x, training: x - x.mean(0) if training else x, "alone"),
+        (lambda x, training: x if training else x / len(x), "alone"),
+        (lambda x, training: nn.functional.dropout(x.tanh(), 0.5, training), "alone"),
+        (lambda x, training: x if x.sum() > 0 else -x, "alone"),
+    ],
+)
+def test_only_modules_that_padding_and_stacking_cannot_change_are_stacked(change, way):
+    architecture = Architecture(Model.model_validate(Filtering(change)), SHAPE, CLASSES, CPU)
+    assert (isinstance(architecture.passes, Chain), architecture.passes.stacks) == (way == "chain", way != "alone")
+    fitted = assert_equals_plain(
+        Training(batch=8, epochs=3, patience=1), architecture, make_jobs(architecture, checks=4)
+    )
+    for weights, found in zip(fitted.weights, architecture.logits(fitted.weights, samples().x), strict=True):
+        torch.testing.assert_close(found, module_with(architecture, weights)(samples().x).detach())
+
+
+class Clipping(Filtering):
+    def forward(self, x):
+        for parameter in self.parameters():
+            parameter.data.clamp_(-0.05, 0.05)
+        return super().forward(x)
+
+
+def test_a_module_that_changes_its_own_weights_still_does():
+    architecture = Architecture(Model.model_validate(Clipping(lambda x, training: x)), SHAPE, CLASSES, CPU)
+    assert_equals_plain(Training(batch=8), architecture, make_jobs(architecture))

@@ -13,7 +13,7 @@ from netsim.learning.device import seeded, side_by_side
 from netsim.learning.models import Model, Shape
 
 if TYPE_CHECKING:
-    from netsim.learning.training.layers import Layers
+    from netsim.learning.training.passes import Passes
 
 _PASS_ROWS = 512  # in one pass of evaluation
 
@@ -46,29 +46,17 @@ class Architecture:
             raise InputError(f"model.kind: {model.kind!r} has no trainable parameters")
 
     @cached_property
-    def layers(self) -> Layers:
-        from netsim.learning.training.layers import Layers
+    def passes(self) -> Passes:
+        from netsim.learning.training.layers import Chain
+        from netsim.learning.training.mapped import Mapped
+        from netsim.learning.training.tracing import chain_of
 
-        return Layers(self)
+        return Chain(self, chain) if (chain := chain_of(self)) else Mapped(self)
 
     @cached_property
     def row_flops(self) -> tuple[float, float]:
         """What one row costs in a forward pass, and in a forward and a backward pass. The same on every device."""
-        if self.layers.stacked:  # the counter takes a second to load
-            return self.layers.flops
-        from torch.utils.flop_counter import FlopCounterMode
-
-        module, x = self.build(0).train(), torch.zeros(2, *self.input_shape)
-        with (
-            seeded(0, x.device),
-            torch.enable_grad(),
-            self.model.blamed("failed in training mode"),
-            FlopCounterMode(display=False) as counter,
-        ):
-            logits = module(x)
-            forward = counter.get_total_flops()
-            logits.sum().backward()
-        return forward / len(x), counter.get_total_flops() / len(x)
+        return self.passes.flops()
 
     def initial(self, key: int) -> torch.Tensor:
         """The flat weights of a newly built module."""
@@ -104,14 +92,14 @@ class Architecture:
 
         def fill(part: tuple[slice, slice]) -> None:
             models, rows = part
-            logits[part] = self.layers.logits(Stack(self.views(weights[models])), x[None, rows])
+            logits[part] = self.passes.logits(Stack(self.views(weights[models])), x[None, rows])
 
-        threads, floats = self.layers.capacity()
+        threads, floats = self.passes.capacity()
         model_step, row_step = 1, _PASS_ROWS
-        if self.layers.stacked:  # few enough rows that many models share each pass over them
-            fitting = floats // self.layers.activations
+        if self.passes.stacks:  # few enough rows that many models share each pass over them
+            fitting = floats // self.passes.activations
             row_step = min(len(x), fitting, max(_PASS_ROWS, fitting // max(len(weights), 1)))
-            model_step = floats // (self.size + self.layers.activations * row_step)
+            model_step = floats // (self.size + self.passes.activations * row_step)
         parts = list(product(_slices(len(weights), model_step), _slices(len(x), row_step)))
         for _ in side_by_side(fill, parts, threads):
             pass

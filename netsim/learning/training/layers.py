@@ -7,17 +7,18 @@ An input `[1, row, ...]` is shared by all models.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from netsim.learning.device import chunk_bytes, upload, workers
+from netsim.learning.device import upload, workers
 from netsim.learning.training.batches import kept_units
+from netsim.learning.training.passes import Passes
 from netsim.learning.training.stack import Stack
-from netsim.learning.training.whole import Whole
 
 if TYPE_CHECKING:
     from netsim.learning.architecture import Architecture
@@ -28,59 +29,47 @@ Output = tuple[Tensor, Backward]
 aten = torch.ops.aten
 
 
-class Layers:
-    """An architecture as stacked layers. A module that is no plain sequence of known layers runs whole, unstacked."""
+class Traced(NamedTuple):
+    name: str  # the prefix of its tensors, and the address of its dropout masks
+    layer: Any
+    shape: torch.Size  # of its output for one row
 
-    def __init__(self, architecture: Architecture) -> None:
-        module = architecture.module
-        x = torch.zeros(2, *architecture.input_shape, device=architecture.device)
-        self.inputs, self.activations = x[0].numel(), 0
-        """The floats in one row, and those that one model computes from it."""
-        self.stacked = type(module) is nn.Sequential and _is_plain(module, architecture)
-        self.flops = (0.0, 0.0)
-        """If stacked, what torch's FLOP counter gives for one row: forward, and forward and backward."""
-        sequence: list[tuple[str, nn.Module]] = []
-        for name, layer in module._modules.items():
-            if not (self.stacked and layer is not None and _is_known(layer, x.dim())):
-                self.stacked, sequence = False, []
-                break
-            with torch.no_grad():
-                x = layer(x)
-            self.activations += 0 if isinstance(layer, nn.Flatten) else x[0].numel()
-            if isinstance(layer, nn.Linear | nn.Conv2d):
-                flops = 2 * layer.weight[0].numel() * x[0].numel()
-                passes = 2 + any(hasattr(below, "weight") for _, below in sequence)
-                self.flops = (self.flops[0] + flops, self.flops[1] + passes * flops)
+
+class Chain(Passes):
+    """A flat sequence of known layers, with backward passes of their own."""
+
+    def __init__(self, architecture: Architecture, sequence: list[Traced]) -> None:
+        super().__init__(architecture)
+        self.sequence = sequence
+        self.activations = sum(math.prod(shape) for _, layer, shape in sequence if type(layer) is not nn.Flatten)
+        self.linears = {f"{name}.weight": layer.weight for name, layer, _ in sequence if type(layer) is nn.Linear}
+        layers: list[tuple[str, Any]] = []
+        for name, layer, _ in sequence:
             # Pooling and ReLU commute, and after pooling a fraction of the work is left.
-            swap = bool(sequence) and (type(sequence[-1][1]), type(layer)) == (nn.ReLU, nn.MaxPool2d)
-            sequence.insert(len(sequence) - swap, (name, layer))
-        self.linears = {f"{name}.weight": layer.weight for name, layer in sequence if isinstance(layer, nn.Linear)}
-        """The template's matrices in stacked linear layers."""
-        self._layers = [partial(_KINDS[type(layer)], layer, name) for name, layer in sequence]
-        self._whole = None if self.stacked else Whole(architecture)
-        self._device, self._convolves = x.device, any(isinstance(layer, nn.Conv2d) for _, layer in sequence)
-        self._first = next((index for index, (_, layer) in enumerate(sequence) if hasattr(layer, "weight")), 0)
+            swap = bool(layers) and (type(layers[-1][1]), type(layer)) == (nn.ReLU, nn.MaxPool2d)
+            layers.insert(len(layers) - swap, (name, layer))
+        self._layers = [partial(KINDS[type(layer)], layer, name) for name, layer in layers]
+        self._first = next(index for index, (_, layer) in enumerate(layers) if hasattr(layer, "weight"))
+
+    def flops(self) -> tuple[float, float]:
+        forward = both = 0.0
+        for index, (_, layer, shape) in enumerate(self.sequence):
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                flops = 2 * layer.weight[0].numel() * math.prod(shape)
+                forward, both = forward + flops, both + (2 + (index > self._first)) * flops
+        return forward, both
 
     def capacity(self) -> tuple[int, int]:
-        """How many chunks to work on side by side, and the floats of working memory for each.
-
-        Convolutions are fastest with a core for each chunk. Dense layers are fastest with all cores on one chunk.
-        """
-        cores, floats = workers(self._device), chunk_bytes(self._device) // 4
-        return (cores, floats) if self._convolves else (1, cores * floats)
+        """Convolutions are fastest with a core for each chunk. Dense layers are fastest with all cores on one chunk."""
+        cores = workers(self._architecture.device) if self.convolves else 1
+        return cores, super().capacity()[1] // cores
 
     def logits(self, stack: Stack, x: Tensor) -> Tensor:
-        """`[model, row, class]`."""
-        if self._whole:
-            return self._whole.logits(stack, x)
         for layer in self._layers:
             x, _ = layer(stack, x)
         return x
 
     def learn(self, stack: Stack, x: Tensor, y: Tensor, shares: Tensor) -> None:
-        """Hands `stack` the gradients of the cross-entropy, with rows weighted by `shares`."""
-        if self._whole:
-            return self._whole.learn(stack, x, y)
         backwards = []
         for layer in self._layers:
             x, backward = layer(stack, x)
@@ -90,41 +79,6 @@ class Layers:
         error = error.scatter_(1, labels, error.gather(1, labels) - 1).mul_(shares.unsqueeze(1)).mT
         while len(backwards) > self._first:
             error = backwards.pop()(error, len(backwards) > self._first)
-
-
-def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
-    """`[model, row]`."""
-    return -logits.mT.log_softmax(1).gather(1, y.unsqueeze(1)).squeeze(1)
-
-
-def _is_plain(module: nn.Module, architecture: Architecture) -> bool:
-    """Whether no weight is frozen or tied, and no hook changes what a layer does."""
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return (
-        all(parameter.requires_grad and not parameter._backward_hooks for parameter in module.parameters())
-        and len(module.state_dict()) == len(architecture.tensors)
-        and not any(getattr(part, name) for part in module.modules() for name in hooks)
-    )
-
-
-def _is_known(layer: nn.Module, dimensions: int) -> bool:
-    """Whether the stacked layer does what `layer` does to an input of so many dimensions."""
-    if type(layer) not in _KINDS or getattr(layer, "bias", True) is None:
-        return False
-    match layer:
-        case nn.Linear():
-            return dimensions == 2
-        case nn.BatchNorm1d():
-            return dimensions == 2 and layer.track_running_stats and layer.momentum is not None
-        case nn.Conv2d(groups=1, padding_mode="zeros", padding=tuple()) | nn.AdaptiveAvgPool2d(output_size=1 | (1, 1)):
-            return dimensions == 4
-        case nn.MaxPool2d(return_indices=False):
-            return dimensions == 4
-        case nn.Dropout():
-            return layer.p < 1
-        case nn.ReLU() | nn.Flatten(start_dim=1, end_dim=-1):
-            return True
-    return False
 
 
 def _flatten(layer: nn.Flatten, name: str, stack: Stack, x: Tensor) -> Output:
@@ -225,7 +179,7 @@ def _global_mean(layer: nn.AdaptiveAvgPool2d, name: str, stack: Stack, x: Tensor
     return x.mean((3, 4), keepdim=True), lambda error, _: (error / (x.shape[3] * x.shape[4])).expand(x.shape)
 
 
-_KINDS: dict[type, Callable[..., Output]] = {
+KINDS: dict[type, Callable[..., Output]] = {
     nn.AdaptiveAvgPool2d: _global_mean,
     nn.BatchNorm1d: _batch_norm,
     nn.Conv2d: _convolution,

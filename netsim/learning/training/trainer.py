@@ -12,7 +12,7 @@ from netsim.learning.architecture import Architecture
 from netsim.learning.device import side_by_side, upload
 from netsim.learning.jobs import Fitted, Job
 from netsim.learning.training.batches import Counts, Schedule, shuffles, step_keys
-from netsim.learning.training.layers import cross_entropy
+from netsim.learning.training.passes import cross_entropy
 from netsim.learning.training.settings import Training
 from netsim.learning.training.stack import Batch, Descent, FactoredDescent, Stack, Tensors
 
@@ -28,7 +28,7 @@ class Trainer:
         self.training, self.architecture = training, architecture
         self.stops_early = training.patience is not None
         self._schedule = Schedule(training, architecture.normalises)
-        self._layers = architecture.layers
+        self._passes = architecture.passes
         self._cost = cache(self._count_cost)
 
     def flops(self, rows: int, validation: int, round: int) -> float:
@@ -88,11 +88,12 @@ class Trainer:
         sizes = np.array([len(job.rows) for job in jobs], np.int64)
         order, busy = np.argsort(-sizes, kind="stable").tolist(), np.count_nonzero(self._schedule.usable(sizes))
         checked = min(max((len(job.validation) for job in jobs), default=0), _VALIDATION_ROWS) * self.stops_early
-        (threads, budget), done = self._layers.capacity(), 0
+        (threads, budget), done = self._passes.capacity(), 0
+        alone = self.stops_early and not self._passes.stacks  # a chunk is validated as one stack
         chunks: list[list[int]] = []
         while done < busy:
             floats = self._floats(int(sizes[order[done]]), checked, factor)
-            count = -(-(busy - done) // (max(budget // floats, 1) if self._layers.stacked else 1))
+            count = -(-(busy - done) // (1 if alone else max(budget // floats, 1)))
             if chunks or count > 1:
                 count += -(len(chunks) + count) % threads  # as many for each thread
             chunks.append(order[done : done + -(-(busy - done) // count)])
@@ -103,9 +104,9 @@ class Trainer:
         """The working memory of one job."""
         copies = 1 if self.training.is_plain_sgd else 3
         floats = copies * self.architecture.size
-        floats += (self._layers.inputs + self._layers.activations) * max(min(rows, self._schedule.batch), checked)
+        floats += (self._passes.inputs + self._passes.activations) * max(min(rows, self._schedule.batch), checked)
         for name in self._factored(rows) if factor else ():
-            weight = self._layers.linears[name]
+            weight = self._passes.linears[name]
             floats += self._schedule.extent(rows, self.training.epochs)[1] * sum(weight.shape) - weight.numel()
         return floats
 
@@ -113,7 +114,7 @@ class Trainer:
         """The matrices that are cheaper to hold as factors, in a job of so many rows."""
         batch, seen = min(rows, self._schedule.batch), self._schedule.extent(rows, self.training.epochs)[1]
         past = (seen - batch) * max(1, 8 / batch)  # a product of fewer than 8 rows is hardly faster
-        return [name for name, w in self._layers.linears.items() if past * sum(w.shape) < 2 * w.numel()]
+        return [name for name, w in self._passes.linears.items() if past * sum(w.shape) < 2 * w.numel()]
 
     def _stack(self, chunk: "_Chunk", factor: bool = False) -> Descent:
         jobs, views = chunk.jobs, self.architecture.views
@@ -130,15 +131,14 @@ class Trainer:
         # All steps are planned at once, as [step, job], since a small model's step costs less than planning it alone.
         steps = np.arange(-(-seen.max() // schedule.batch))[:, None]
         counts = (seen - steps * schedule.batch).clip(0, schedule.batch)
-        keys, numbers, busy = step_keys(chunk.keys, epoch, steps), before + steps + 1, counts > 0
-        widths, starts, stops = counts.max(1), busy.argmax(1), len(seen) - busy[:, ::-1].argmax(1)
-        real = np.arange(widths.max(initial=0)) < counts[..., None]
+        keys, numbers = step_keys(chunk.keys, epoch, steps), before + steps + 1
+        real = np.arange(counts.max(initial=0)) < counts[..., None]
         all_shares = upload(real / np.maximum(counts, 1).astype(np.float32)[..., None], device)
-        for step, (width, start, stop) in enumerate(zip(widths.tolist(), starts.tolist(), stops.tolist(), strict=True)):
-            models, first = slice(start, stop), step * schedule.batch  # without gaps, since jobs are in order of size
+        for step, start, stop, width in _turns(counts, self._passes.stacks):
+            models, first = slice(start, stop), step * schedule.batch
             shares = all_shares[step, models, :width]
             stack.begin(Batch(models, shares, keys[step, models], numbers[step, models]))
-            self._layers.learn(stack, *chunk.take(rows[models, first : first + width]), shares)
+            self._passes.learn(stack, *chunk.take(rows[models, first : first + width]), shares)
         return epoch + 1 < schedule.epochs and bool(schedule.seen(chunk.sizes, epoch + 1).any())
 
     def _results(self, chunk: "_Chunk", out: Tensor | None = None) -> tuple[Tensor, Counts]:
@@ -179,7 +179,7 @@ class Trainer:
             real = places < chunk.checks[:, None]
             rows = chunk.rows[chunk.starts[:, None] + (chunk.sizes[:, None] + places) * real]
             x, y = chunk.take(upload(rows, device))
-            losses = cross_entropy(self._layers.logits(Stack(models), x), y)
+            losses = cross_entropy(self._passes.logits(Stack(models), x), y)
             total += losses.where(upload(real, device), 0).sum(1)
         return total.cpu().numpy()
 
@@ -212,6 +212,16 @@ class _Chunk:
         self.keys, self.sizes, self.checks, self.starts = (
             values[jobs] for values in (self.keys, self.sizes, self.checks, self.starts)
         )
+
+
+def _turns(counts: Counts, together: bool) -> list[list[int]]:
+    """From the rows `[step, job]` of each batch: the step, the first job, the job after the last, and the most rows."""
+    if not together:
+        jobs, steps = counts.T.nonzero()
+        return np.stack([steps, jobs, jobs + 1, counts[steps, jobs]], 1).tolist()
+    busy = counts > 0  # without gaps, since jobs are in order of size
+    ends = busy.argmax(1), counts.shape[1] - busy[:, ::-1].argmax(1)
+    return np.stack([np.arange(len(counts)), *ends, counts.max(1)], 1).tolist()
 
 
 def _start_alike(jobs: Sequence[Job]) -> bool:

@@ -9,17 +9,21 @@ import torch
 from torch import Tensor
 
 from netsim.learning.device import seeded
+from netsim.learning.training.passes import Passes
 from netsim.learning.training.stack import Stack, Tensors
 
 if TYPE_CHECKING:
     from netsim.learning.architecture import Architecture
 
 
-class Whole:
+class Whole(Passes):
     """Keeps one module, whose tensors become views of each stack's in turn. A step then costs no setting up."""
 
+    stacks = False
+
     def __init__(self, architecture: Architecture) -> None:
-        self._architecture, self._module = architecture, architecture.build(0).to(architecture.device)
+        super().__init__(architecture)
+        self._module = architecture.build(0).to(architecture.device)
         state = self._module.state_dict(keep_vars=True)
         self._tensors = {name: state[name] for name in architecture.tensors}
         self._trained = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
@@ -30,21 +34,39 @@ class Whole:
         self._weights: Tensors = {}
         self._training = False
 
+    def flops(self) -> tuple[float, float]:
+        from torch.utils.flop_counter import FlopCounterMode  # it takes a second to load
+
+        module, x = self._architecture.build(0).train(), torch.zeros(2, *self._architecture.input_shape)
+        with (
+            seeded(0, x.device),
+            torch.enable_grad(),
+            self._architecture.model.blamed("failed in training mode"),
+            FlopCounterMode(display=False) as counter,
+        ):
+            logits = module(x)
+            forward = counter.get_total_flops()
+            logits.sum().backward()
+        return forward / len(x), counter.get_total_flops() / len(x)
+
     def logits(self, stack: Stack, x: Tensor) -> Tensor:
         return self._forward(stack, x)[None]
 
-    def learn(self, stack: Stack, x: Tensor, y: Tensor) -> None:
+    def learn(self, stack: Stack, x: Tensor, y: Tensor, shares: Tensor) -> None:
         """A stack of one has no padded rows, so the loss is a plain mean."""
         assert stack.batch
         with torch.enable_grad(), seeded(int(stack.batch.keys[0]), x.device):
             logits = self._forward(stack, x)
-            with self._architecture.model.blamed("failed in the backward pass"):
-                loss = torch.nn.functional.cross_entropy(logits, y[0])
-                gradients = torch.autograd.grad(loss, list(self._trained.values()), allow_unused=True)
+            self._descend(stack, torch.nn.functional.cross_entropy(logits, y[0]), self._trained)
         self._store_buffers()
-        for name, gradient in zip(self._trained, gradients, strict=True):
-            if gradient is not None:
-                stack.learn(name, gradient.unsqueeze(0))
+
+    def _descend(self, stack: Stack, loss: Tensor, trained: Tensors) -> None:
+        with self._architecture.model.blamed("failed in the backward pass"):
+            gradients = torch.autograd.grad(loss, list(trained.values()), allow_unused=True)
+        with torch.no_grad():
+            for name, gradient in zip(trained, gradients, strict=True):
+                if gradient is not None:
+                    stack.learn(name, gradient)
 
     def _forward(self, stack: Stack, x: Tensor) -> Tensor:
         if stack.weights is not self._weights:
