@@ -23,11 +23,22 @@ _PERIOD = 1.0  # wall seconds between checkpoints, or
 _PATIENCE = 30  # this many times what writing one takes
 
 
+def seconds_spent(path: Path | None) -> float:
+    """The wall time that it took to reach the checkpoint at `path`, if there is one."""
+    if not (path and path.exists()):
+        return 0.0
+    from safetensors import safe_open
+
+    with safe_open(path, "np") as file:
+        return float(file.metadata()["seconds"])
+
+
 class Journal:
     """Without a path it keeps nothing."""
 
     def __init__(self, path: Path | None, device: torch.device) -> None:
         self._path, self._due = path, monotonic() + _PERIOD
+        self._begun = monotonic() - seconds_spent(path)
         self._computed: WeakValueDictionary[int, Weights] = WeakValueDictionary()
         self._count = self._turn = self._stored_turn = self._read = 0
         self._notes: list[Any] = []
@@ -68,7 +79,8 @@ class Journal:
             from safetensors.torch import save
 
             values = {str(number): each.value.contiguous().cpu().clone() for number, each in self._computed.items()}
-            files.write(self._path, save(values, {"journal": json.dumps([self._turn, self._notes])}))
+            about = {"journal": json.dumps([self._turn, self._notes]), "seconds": str(start - self._begun)}
+            files.write(self._path, save(values, about))
             self._due = monotonic() + max(_PERIOD, _PATIENCE * (monotonic() - start))
 
     def _number(self, planned: Iterable[Weights], stand_in: torch.Tensor) -> None:
