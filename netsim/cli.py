@@ -121,7 +121,7 @@ def report(
     print(printable(str(netsim.report(*folders, out=out))))
 
 
-@app.command()
+@app.command(short_help="Validate a scenario, and print its settings and its size.")
 def check(
     scenario: Scenario, set: Set = None, arm: Arms = None, engine: Engine = "auto", timing_only: TimingOnly = False
 ) -> None:

@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import math
+import shutil
+import subprocess
 
 import numpy as np
 import pandas as pd
@@ -309,3 +311,34 @@ def test_the_name_of_a_point_keeps_every_value(tmp_path):
     points = [({"link.latency": time, "protocol.lr": 0.03}, {"a": arm(wait_s=2.0)}) for time in ("5 ms", "50 ms")]
     shown = [each.get_text() for each in figures(folder(tmp_path, *points))["time_breakdown"].axes[0].get_yticklabels()]
     assert "link.latency = 50 ms\nprotocol.lr = 0.03" in shown
+
+
+def test_every_folder_is_in_the_figures_of_time(tmp_path):
+    one = {"default": arm(None, course(accuracy=[0.1, 0.2]), 1, accuracy=0.2, wait_s=2.0)}
+    sweep = folder(tmp_path / "sweep", *(({"k": k}, one) for k in range(9)))
+    other = folder(tmp_path / "other", ({"j": 0}, one))
+    drawn = figures(sweep, folder(tmp_path / "run", ({}, one)), other)
+    assert {each.get_text() for each in drawn["time_breakdown"].axes[0].get_yticklabels()} == {"run", "sweep", "other"}
+    assert drawn["time_breakdown"].caption.endswith("At k = 5. other is at j = 0.")
+    assert [len(axes.lines) for axes in drawn["accuracy"].axes] == [2] * 6
+
+
+def test_a_heat_map_shows_small_percentages_as_small(tmp_path):
+    shares = {(1, 1): 0.0061, (1, 2): 0.61, (2, 1): 0.0003, (2, 2): 0.0}
+    points = [({"j": j, "k": k}, {"default": arm(accuracy=share)}) for (j, k), share in shares.items()]
+    cells = figures(folder(tmp_path, *points))["heatmap_accuracy"].axes[0].texts
+    assert [text.get_text() for text in cells] == ["0.6", "61.0", "0.03", "0.0"]
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
+def test_a_table_compiles_and_prints_its_names(tmp_path):
+    literal = ["50%", "$x$", "#1&{x}\\", "[a]", "*b", "<|>", "a--b", '"q"', "\N{GREEK SMALL LETTER ALPHA}=0.1"]
+    names = [*literal, "a_b^~`", "é ≥ \N{GREEK CAPITAL LETTER LAMDA}", "e\N{COMBINING ACUTE ACCENT}"]
+    arms = {name: arm({"data": {"kind": "qoe_synthetic"}}, t_f=(3.0, 1.0, 3), virtual_time_s=2e-6) for name in names}
+    comparison = Comparison([folder(tmp_path, ({}, arms))])
+    head = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    table = comparison_table(comparison, comparison.rows).tex()
+    (tmp_path / "paper.tex").write_text(f"{head}\n{table}\\end{{document}}", "utf-8")
+    subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
+    printed = subprocess.check_output(["pdftotext", "paper.pdf", "-"], cwd=tmp_path, encoding="utf-8")
+    assert set(literal) <= set(printed.replace(" ", "").split())

@@ -136,6 +136,23 @@ def test_an_interrupted_run_resumes_within_its_rounds(finished, tmp_path, monkey
     assert_same(resumed, run(STUDY, unbroken))
 
 
+def test_the_wall_time_of_a_resumed_run_counts_what_came_before(tmp_path, monkeypatch):
+    clock = [0.0]
+
+    def watch(round, metrics):
+        clock[0] += 100
+        if clock[0] == 300:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress.Progress, "watcher", lambda self, unit: watch)
+    monkeypatch.setattr(journal, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(workers, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr("netsim.kernel.event._BACKLOG_JOBS", 3)
+    with pytest.raises(KeyboardInterrupt):
+        run(STUDY, tmp_path, arms=["fedavg"])
+    assert netsim.resume(tmp_path, report=False).summary["arms"]["fedavg"]["wall_s"] == 100 * STUDY["rounds"]
+
+
 def test_a_full_disk_loses_nothing_that_had_finished(finished, tmp_path, monkeypatch):
     write_bytes, written = Path.write_bytes, []
 

@@ -111,6 +111,35 @@ def test_a_factory_edited_after_its_import_leaves_no_stale_result(tmp_path, monk
     assert model_bytes() == 4 * 640
 
 
+@pytest.mark.filterwarnings("ignore:.*has changed")
+@pytest.mark.parametrize("user", ["plugin", "factory", "function"])
+def test_an_edit_to_an_imported_module_is_noticed(tmp_path, monkeypatch, user):
+    monkeypatch.syspath_prepend(tmp_path)
+    layers = "nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    net = f"def net(shape, classes):\n from parts_{user}.layers import nn\n return {layers}"
+    for name, code in {
+        f"{user}_net.py": net,
+        f"parts_{user}/__init__.py": "",
+        f"parts_{user}/layers.py": "from torch import nn\nfrom .deep import sizes",
+        f"parts_{user}/deep/sizes.py": "WIDTH = 1",
+        f"parts_{user}/unused.py": "",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(code)
+    exec(net, script := {"__name__": "__main__"})
+    study = {
+        "plugin": {"plugins": [tmp_path / "plugin_net.py"]},
+        "factory": {"model": "factory_net:net"},
+        "function": {"model": script["net"]},
+    }[user]
+
+    def reused_after(edited):
+        (tmp_path / f"parts_{user}" / edited).write_text("WIDTH = 22")
+        return cached(sweep(SMALL | study, {"seed": [0]}, tmp_path / "out", timing_only=True))[0]
+
+    assert [reused_after(name) for name in ("new.py", "unused.py", "deep/sizes.py")] == [False, True, False]
+
+
 SCRIPT = """
 import functools, torch, netsim
 from typing import Literal

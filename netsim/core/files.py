@@ -12,7 +12,8 @@ UNFINISHED = ".unfinished"
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
     """Gives a scratch path, which takes the place of `path` once it is written and, if `durable`, on the disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{token_hex(6)}{UNFINISHED}")
     try:
         yield scratch
@@ -20,8 +21,9 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(path)
-    finally:
+    except BaseException:
         scratch.unlink(missing_ok=True)
+        raise
 
 
 def write(path: Path, content: str | bytes, durable: bool = True) -> None:

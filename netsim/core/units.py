@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import GetCoreSchemaHandler, GetJsonSchemaHandler
@@ -55,13 +56,14 @@ class Unit:
             raise ValueError(f"{spelling!r} {cause}; use {', '.join(reversed(self.written))}")
         return meanings.pop()
 
+    @lru_cache(maxsize=1024)  # noqa: B019  (units live as long as the program)
     def format(self, value: float, digits: int | None = None) -> str:
         """`value` in its most readable unit: rounded to `digits`, or so that `parse` gives it back exactly."""
         if value == math.inf:
             return "unlimited"
-        fitting = (name for name in self.written if abs(value) >= float(self.scales[name]))
+        fitting = (name for name in self.written if (abs(value) or 1) >= float(self.scales[name]))
         spelling = next(fitting, self.written[-1])
-        number = Decimal(repr(float(value))) / self.scales[spelling]
+        number = Decimal(repr(float(value) + 0.0)) / self.scales[spelling]
         if digits:
             number = Decimal(f"{number:.{digits}g}")
         return f"{number.normalize():f} {spelling}"

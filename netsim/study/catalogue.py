@@ -44,6 +44,10 @@ def copy_shipped(name: str, path: Path) -> Path:
     return path
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def checked(scenario: Scenario, engine: str, timing_only: bool) -> str:
     """The resolved settings, with the size of the job in comments."""
     plan = Plan(scenario, scenario.grid, Options(engine, "cpu", timing_only))
@@ -52,11 +56,12 @@ def checked(scenario: Scenario, engine: str, timing_only: bool) -> str:
     for case in cases:
         size = case.size
         lines.append(
-            f"arm {case.arm!r}: {case.repetitions:,} repetitions of {case.rounds:,} rounds, {case.engine} engine; "
-            f"{size.nodes:,} nodes, {size.links:,} links, {size.weights:,} weights a model; "
+            f"arm {case.arm!r}: {_counted(case.repetitions, 'repetition')} of {_counted(case.rounds, 'round')}, "
+            f"{case.engine} engine; {size.nodes:,} nodes, {size.links:,} links, {size.weights:,} weights a model; "
             f"about {SIZE.format(size.memory, 2)} beside the data"
         )
     if scenario.study.sweep:
         repetitions = sum(case.repetitions for _, cases in plan.points for case in cases)
-        lines.append(f"the sweep: {len(plan.points):,} points, {repetitions:,} repetitions in all; above is its first")
+        total = f"{_counted(len(plan.points), 'point')}, {_counted(repetitions, 'repetition')} in all"
+        lines.append(f"the sweep: {total}; above is its first")
     return resolved(scenario, point=first) + "".join(f"\n# {printable(line)}" for line in lines)

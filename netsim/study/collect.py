@@ -21,7 +21,7 @@ import netsim
 from netsim.core import files
 from netsim.kernel.outcome import Columns
 from netsim.study import folder as names
-from netsim.study.parts import Part, joined
+from netsim.study.parts import Part, joined, stored_weights
 from netsim.study.plan import Case
 from netsim.study.statistics import estimates
 
@@ -42,7 +42,7 @@ class Collector:
     def __init__(self, folder: Path, swept: bool) -> None:
         self._folder, self._swept = folder, swept
         self._arms: list[tuple[str, Case, list[Part]]] = []
-        self._types: dict[str, dict[str, Any]] = {}
+        self._types: dict[str, dict[str, str]] = {}  # by table and column, as NumPy spells them
 
     def arm(self, point: str, case: Case, parts: list[Part]) -> dict[str, Any]:
         """The arm's entry in the summary."""
@@ -51,11 +51,12 @@ class Collector:
         for part in parts:
             about, tables = part.read("metrics")
             metrics.append(tables["metrics"])
-            warnings.update(text for number, text in about["warnings"] if number in part.repetitions)
-            seconds += about["wall_s"] * len(part.repetitions) / len(about["repetitions"])
+            warnings.update(text for number, text in about["warnings"] if number in part.used)
+            seconds += about["wall_s"] * len(part.used) / len(part.held)
             for table, types in about["types"].items():
                 known = self._types.setdefault(table, {})
-                known |= {name: kind if known.get(name, kind) == kind else "float64" for name, kind in types.items()}
+                if not types.items() <= known.items():
+                    known |= {name: np.promote_types(known.get(name, kind), kind).str for name, kind in types.items()}
         values = joined(metrics)
         count = len(values.pop("repetition"))
         return {
@@ -70,7 +71,7 @@ class Collector:
         }
 
     def write(self) -> None:
-        self._types["settings"] = {"repetition": "int64", "identity": "object", "settings": "object"}
+        self._types["settings"] = {"repetition": "i8", "identity": "U", "settings": "U"}
         with ExitStack() as stack:
             writers = {
                 name: _Writer(stack, self._folder / f"{name}.parquet", self._swept, types)
@@ -78,13 +79,11 @@ class Collector:
             }
             for point, case, parts in self._arms:
                 for part in parts:
-                    about, tables = part.read()
-                    for name, columns in tables.items():
+                    for name, columns in part.read()[1].items():
                         writers[name].add(point, case.arm, columns)
                     if not self._swept:  # a sweep keeps its parts, and its weights in them
                         self._write_weights(case.arm, part)
-                text = json.dumps(json.loads(about["settings"]) | {"repetitions": case.repetitions})
-                row = {"identity": np.array([case.identity], object), "settings": np.array([text], object)}
+                row = {"identity": np.array([case.identity], object), "settings": np.array([case.settings], object)}
                 writers["settings"].add(point, case.arm, {"repetition": np.zeros(1, np.int64)} | row)
             for writer in writers.values():
                 writer.flush()
@@ -92,15 +91,15 @@ class Collector:
             (self._folder / f"{name}.parquet").unlink(missing_ok=True)
 
     def _write_weights(self, arm: str, part: Part) -> None:
-        for number in part.repetitions:
-            if weights := part.weights(number):
+        for number in part.used:
+            if weights := stored_weights(part.path, number):
                 files.write(self._folder / "weights" / names.slug(arm) / f"{number}.safetensors", save(weights))
 
 
 class _Writer:
     def __init__(self, stack: ExitStack, path: Path, swept: bool, types: dict[str, str]) -> None:
         self._keys = ["point", "arm"] if swept else ["arm"]
-        kinds = {name: pa.string() if kind == "object" else pa.from_numpy_dtype(kind) for name, kind in types.items()}
+        kinds = {name: pa.from_numpy_dtype(kind) for name, kind in types.items()}
         self._schema = pa.schema(dict.fromkeys(self._keys, pa.string()) | kinds)
         scratch = stack.enter_context(files.atomic(path))
         self._file = stack.enter_context(pq.ParquetWriter(scratch, self._schema, compression="zstd"))

@@ -4,6 +4,7 @@ import sys
 import warnings
 from functools import cached_property
 from hashlib import blake2b
+from pathlib import Path
 from secrets import token_bytes
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -12,34 +13,37 @@ from weakref import ReferenceType
 import cloudpickle
 
 from netsim.core.lazy import torch
+from netsim.study.imports import imported_by
 
 _LIBRARIES = ("netsim", "pydantic", "torch")
 
 
-def fingerprint(thing: object) -> tuple[bytes, dict[str, str]]:
-    """The digest, and by name the files of the imported modules whose code it only refers to.
+def fingerprint(thing: object) -> tuple[bytes, dict[str, Path], set[str]]:
+    """The digest; by name, the files of the modules whose code it only refers to; and what its functions import.
 
     What a script or a notebook defines counts with the globals that it reads, and without the rest of that script.
     """
     hasher = blake2b()
     pickler = _Pickler(SimpleNamespace(write=hasher.update))
-    pickler.modules = {}
+    pickler.modules, pickler.imports = {}, set()
     try:
         pickler.dump(thing)
     except Exception as error:  # an object's own pickling can raise anything
         name = getattr(thing, "__name__", type(thing).__name__)
         warnings.warn(f"netsim cannot tell whether {name} has changed, so it reuses no result ({error})", stacklevel=1)
-        return token_bytes(16), {}
-    return hasher.digest(), pickler.modules
+        return token_bytes(16), {}, set()
+    return hasher.digest(), pickler.modules, pickler.imports
 
 
 class _Pickler(cloudpickle.Pickler):
     """Leaves out the random ids of classes, the places of code and the addresses of tensors. It is never loaded."""
 
-    modules: dict[str, str]
+    modules: dict[str, Path]
+    imports: set[str]
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):
+            self.imports.update(imported_by(thing))
             constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in thing.co_consts]
             return _listed(thing.co_code, thing.co_exceptiontable, thing.co_names, thing.co_varnames, constants)
         if isinstance(thing, type) and not _is_imported(thing):
@@ -63,7 +67,7 @@ class _Pickler(cloudpickle.Pickler):
     def _note(self, module: str) -> None:
         file = getattr(sys.modules.get(module), "__file__", None)
         if file and module.partition(".")[0] not in ("__main__", *_LIBRARIES):
-            self.modules[module] = file
+            self.modules[module] = Path(file)
 
 
 def _is_imported(kind: type) -> bool:

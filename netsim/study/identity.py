@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from hashlib import blake2b, file_digest
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from netsim.core.settings import Settings
 from netsim.kernel.experiment import Experiment
 from netsim.learning.data import Dataset
 from netsim.learning.models import Factory, Python
+from netsim.study.imports import imported_by, local_files, package_files
 from netsim.study.plugins import PREFIX, Plugin
 
 _imported: dict[str, tuple[object, bytes]] = {}  # by module: its spec, which a reload renews, and its file's digest
@@ -28,9 +27,10 @@ def digest(*parts: bytes) -> str:
 
 @cache
 def release() -> str:
-    """netsim's version, and the code that computes results, which a checkout can change without a new version."""
+    """netsim's version, and the code that computes and packs results, which a checkout can change by itself."""
     packages = ("byzantine", "core", "kernel", "learning", "network", "protocols")
-    sources = (path for name in packages for path in sorted((Path(netsim.__file__).parent / name).rglob("*.py")))
+    sources = [path for name in packages for path in sorted((Path(netsim.__file__).parent / name).rglob("*.py"))]
+    sources.append(Path(__file__).with_name("parts.py"))
     return f"{netsim.__version__}+{digest(*(path.read_bytes() for path in sources))}"
 
 
@@ -38,14 +38,15 @@ class Identities:
     """Those of one job, which reads each piece of the user's code once."""
 
     def __init__(self, plugins: Sequence[Plugin]) -> None:
-        self._plugins = [plugin.code for plugin in plugins]
+        codes = [plugin.code for plugin in plugins]
+        self._plugins = digest(*codes, _sources({}, (name for code in codes for name in imported_by(code))))
         self._objects: dict[int, tuple[object, bytes]] = {}  # holding an object keeps its id from reuse
-        self._package = cache(lambda name: digest(*_package(name)))
+        self._package = cache(lambda name: _sources(package_files(name)))
 
-    def of(self, experiment: Experiment, settings: dict[str, Any], *options: object) -> str:
+    def of(self, experiment: Experiment, settings: dict[str, str], *options: object) -> str:
         """It leaves out the number of repetitions, which changes none of them."""
-        described = json.dumps([release(), settings | {"repetitions": 0}, options], sort_keys=True).encode()
-        return digest(described, *self._plugins, *self._outside(experiment))
+        described = repr([release(), self._plugins, settings | {"repetitions": ""}, options])
+        return digest(described.encode(), *self._outside(experiment))
 
     def _outside(self, value: Any) -> Iterator[bytes]:
         """The files and the code that settings only name."""
@@ -58,7 +59,7 @@ class Identities:
             if not type(value).__module__.startswith(("netsim.", PREFIX)):
                 yield self._object(type(value))
             if isinstance(value, Factory):
-                yield self._package(value.kind.partition(":")[0]).encode()
+                yield self._package(value.kind.partition(":")[0])
             elif isinstance(value, Python):
                 yield self._object(value.source)
             for part in value.files() if isinstance(value, Dataset) else vars(value).values():
@@ -68,9 +69,8 @@ class Identities:
         from netsim.study.fingerprint import fingerprint
 
         if id(thing) not in self._objects:
-            content, modules = fingerprint(thing)
-            sources = (_source(name, Path(file)) for name, file in sorted(modules.items()))
-            self._objects[id(thing)] = thing, digest(content, *sources).encode()
+            content, modules, imports = fingerprint(thing)
+            self._objects[id(thing)] = thing, content + _sources(modules, imports)
         return self._objects[id(thing)][1]
 
 
@@ -85,15 +85,10 @@ def _hashed(path: Path, *status: int) -> bytes:
         return file_digest(file, "sha256").digest()
 
 
-def _package(module: str) -> Iterator[bytes]:
-    spec = PathFinder.find_spec(module.partition(".")[0], [*sys.path, str(Path.cwd())])
-    if spec and spec.submodule_search_locations:
-        for top in map(Path, spec.submodule_search_locations):
-            for path in sorted(top.rglob("*.py")):
-                name = ".".join(path.relative_to(top.parent).with_suffix("").parts)
-                yield _source(name.removesuffix(".__init__"), path)
-    elif spec and spec.origin:
-        yield _source(spec.name, Path(spec.origin))
+def _sources(modules: dict[str, Path], imports: Iterable[str] = ()) -> bytes:
+    """Stands for these files, and for the user's modules that they or `imports` lead to."""
+    modules = modules | local_files([*modules, *imports])
+    return digest(*(_source(name, path) for name, path in sorted(modules.items()))).encode()
 
 
 def _source(module: str, path: Path) -> bytes:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -23,37 +22,38 @@ _SYNC_PERIOD = 1.0  # seconds
 
 
 def packed(repetitions: Sequence[Repetition], about: dict[str, Any]) -> bytes:
-    """A safetensors file. Text columns are stored as codes, with their labels in the header."""
+    """A safetensors file. A table is one tensor of bytes, column after column, since small tensors are slow."""
     tables: dict[str, list[Columns]] = {}
     arrays: dict[str, np.ndarray] = {}
     for each in repetitions:
-        metrics = {name: np.array([value], float) for name, value in each.metrics.items()}
+        metrics = dict(zip(each.metrics, np.fromiter(each.metrics.values(), float)[:, None], strict=True))
         for name, columns in ({"metrics": metrics} | each.tables).items():
             rows = len(next(iter(columns.values())))
             tables.setdefault(name, []).append({"repetition": np.full(rows, each.number)} | columns)
-        arrays |= {
-            f"{_WEIGHTS}{each.number}/{name}": np.array(value, order="C") for name, value in each.weights.items()
-        }
-    layout: dict[str, dict[str, Any]] = {}
-    types: dict[str, dict[str, str]] = {}
+        for name, value in each.weights.items():
+            arrays[f"{_WEIGHTS}{each.number}/{name}"] = np.asarray(value, order="C")
+    types = {}
     for table, pieces in tables.items():
-        for name, values in joined(pieces).items():
-            types.setdefault(table, {})[name], labels = _type(values.dtype), None
-            if values.dtype == object:
-                labels, values = np.unique(values.astype(str), return_inverse=True)
-            layout.setdefault(table, {})[name] = None if labels is None else labels.tolist()
-            arrays[f"{table}/{name}"] = values
+        columns = {name: each.astype(str) if each.dtype == object else each for name, each in joined(pieces).items()}
+        types[table] = {name: each.dtype.str for name, each in columns.items()}
+        arrays[table] = np.frombuffer(b"".join([each.tobytes() for each in columns.values()]), np.uint8)
     warnings = [[each.number, warning] for each in repetitions for warning in each.warnings]
-    return save(arrays, {"about": json.dumps(about | {"layout": layout, "types": types, "warnings": warnings})})
+    return save(arrays, {"about": json.dumps(about | {"types": types, "warnings": warnings})})
 
 
-@cache
-def _type(dtype: np.dtype[Any]) -> str:
-    return dtype.name
+def _unpacked(content: np.ndarray, types: dict[str, str]) -> Columns:
+    dtypes = [np.dtype(each) for each in types.values()]
+    rows, start, columns = len(content) // sum(each.itemsize for each in dtypes), 0, {}
+    for name, dtype in zip(types, dtypes, strict=True):
+        values = np.frombuffer(content, dtype, rows, start)
+        columns[name], start = values.astype(object) if dtype.kind == "U" else values, start + values.nbytes
+    return columns
 
 
 def joined(pieces: Sequence[Columns]) -> Columns:
     """One below the other. A column that a piece lacks is NaN there."""
+    if len(pieces) == 1:
+        return pieces[0]
     names = dict.fromkeys(name for piece in pieces for name in piece)
     return {
         name: np.concatenate([each[name] if name in each else each["repetition"] * np.nan for each in pieces])
@@ -61,35 +61,31 @@ def joined(pieces: Sequence[Columns]) -> Columns:
     }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Part:
-    """A stored file, of which only these repetitions count."""
+    """A stored file, the repetitions that it holds, and those of them that count."""
 
     path: Path
-    repetitions: tuple[int, ...]
+    held: range
+    used: range
 
     def read(self, *wanted: str) -> tuple[dict[str, Any], dict[str, Columns]]:
         """What is known about the part, and the wanted tables; all by default."""
-        tables: dict[str, Columns] = {}
         with safe_open(self.path, "np") as file:
             about = json.loads(file.metadata()["about"])
-            for table, layout in about["layout"].items():
-                if table in wanted or not wanted:
-                    whole = about["repetitions"] == list(self.repetitions)
-                    kept = slice(None) if whole else np.isin(file.get_tensor(f"{table}/repetition"), self.repetitions)
-                    columns = {name: file.get_tensor(f"{table}/{name}")[kept] for name in layout}
-                    texts = {name: np.array(labels, object)[columns[name]] for name, labels in layout.items() if labels}
-                    tables[table] = columns | texts
+            tables = {name: _unpacked(file.get_tensor(name), about["types"][name]) for name in wanted or about["types"]}
+        for table, columns in tables.items() if self.used != self.held else ():
+            kept = np.isin(columns["repetition"], self.used)
+            tables[table] = {name: values[kept] for name, values in columns.items()}
         return about, tables
 
-    def weights(self, repetition: int) -> dict[str, np.ndarray]:
-        prefix = f"{_WEIGHTS}{repetition}/"
-        with safe_open(self.path, "np") as file:
-            return {
-                name.removeprefix(prefix): file.get_tensor(name)
-                for name in list(file.keys())
-                if name.startswith(prefix)
-            }
+
+def stored_weights(path: Path, repetition: int) -> dict[str, np.ndarray]:
+    """Those that the part at `path` holds for this repetition, if any."""
+    prefix = f"{_WEIGHTS}{repetition}/"
+    with safe_open(path, "np") as file:
+        names = [name for name in list(file.keys()) if name.startswith(prefix)]
+        return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
 
 
 class Store:
@@ -128,13 +124,13 @@ class Store:
         parts, end = [], 0
         for span, path in sorted(self._held.get(identity, ()), key=lambda held: (held[0].start, held[0].stop)):
             if used := range(max(span.start, end), min(span.stop, repetitions)):
-                parts.append(Part(path, tuple(used)))
+                parts.append(Part(path, span, used))
                 end = used.stop
         return parts
 
     def missing(self, identity: str, repetitions: int, batch: int) -> list[range]:
         """Spans to compute. They end at multiples of `batch`, so that a resumed run stacks as an unbroken one does."""
-        held = {number for part in self.parts(identity, repetitions) for number in part.repetitions}
+        held = {number for part in self.parts(identity, repetitions) for number in part.used}
         spans: list[range] = []
         for number in range(repetitions):
             if number not in held:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil
@@ -27,7 +29,7 @@ class Options:
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One arm at one point. Its settings are worked out again when needed, so that a long sweep stays small."""
+    """One arm at one point. Its `Experiment` is made again when needed, so that a long sweep stays small."""
 
     arm: str
     identity: str
@@ -35,6 +37,12 @@ class Case:
     repetitions: int
     rounds: int
     size: Size
+    tables: dict[str, str]  # the resolved settings as JSON by top-level key, so that points share equal ones
+
+    @property
+    def settings(self) -> str:
+        """As one JSON object."""
+        return "{" + ", ".join(f'"{key}": {text}' for key, text in self.tables.items()) + "}"
 
 
 class Plan:
@@ -72,11 +80,12 @@ class Plan:
     def _case(self, arm: str, point: Point) -> Case:
         experiment, options = self.scenario.experiment(arm, point), self.options
         try:
-            engine, table = choose_engine(experiment, options.engine, options.timing_only), settings(experiment)
-            size = self._sizer.size(experiment, table, engine)
-            name = self._identities.of(experiment, table, engine, options.device, options.timing_only)
+            engine = choose_engine(experiment, options.engine, options.timing_only)
+            tables = {key: sys.intern(json.dumps(value)) for key, value in settings(experiment).items()}
+            size = self._sizer.size(experiment, tables, engine)
+            name = self._identities.of(experiment, tables, engine, options.device, options.timing_only)
         except InputError as error:
             raise InputError(f"{self.scenario.place(arm, point, str(error).partition(':')[0])}: {error}") from None
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-        return Case(arm, name, engine, experiment.repetitions, experiment.rounds, size)
+        return Case(arm, name, engine, experiment.repetitions, experiment.rounds, size, tables)

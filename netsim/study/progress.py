@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from math import isnan
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self
@@ -47,11 +48,10 @@ class Progress:
 
     def watcher(self, unit: Unit) -> Watcher:
         def watch(round: int, metrics: Mapping[str, float]) -> None:
-            scores = "".join(f" {name}={value:.4f}" for name, value in metrics.items() if value == value)
             if self._bar:
-                self._update(f"{unit.label}: round {round}{scores}", round * len(unit.span))
+                self._update(f"{unit.label}: round {round}{_scores(metrics)}", round * len(unit.span))
             elif self._by_round and ((metrics and unit.experiment.rounds <= _LINES) or self._due()):
-                self.tell(f"round={round}{scores} arm={unit.label}")
+                self.tell(f"round={round}{_scores(metrics)} arm={unit.label}")
 
         return watch
 
@@ -78,3 +78,7 @@ class Progress:
         if due := monotonic() >= self._printed + 1:
             self._printed = monotonic()
         return due
+
+
+def _scores(metrics: Mapping[str, float]) -> str:
+    return "".join(f" {name}={value:.4f}" for name, value in metrics.items() if not isnan(value))

@@ -15,7 +15,7 @@ from netsim.core.errors import InputError
 from netsim.core.settings import unknown
 from netsim.study import folder as names
 from netsim.study.grid import shown
-from netsim.study.parts import Part
+from netsim.study.parts import stored_weights
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -131,7 +131,7 @@ class Results:
             return load_file(path)
         parts = (self.folder.parents[1] if self.folder.parent.name == "earlier" else self.folder) / names.PARTS
         for path in sorted(parts.glob(f"{names.slug(stored['identity'])}-*.safetensors")):
-            if weights := Part(path, ()).weights(repetition):
+            if weights := stored_weights(path, repetition):
                 return weights
         raise InputError(f"{self.folder} has no weights for repetition {repetition} of arm {arm!r}")
 

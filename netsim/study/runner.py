@@ -190,7 +190,7 @@ class _Job:
         name, arms, errors = plan.name(point, cases) if self._swept else "", {}, []
         for case in cases:
             parts = store.parts(case.identity, case.repetitions)
-            if sum(len(part.repetitions) for part in parts) < case.repetitions:
+            if sum(len(part.used) for part in parts) < case.repetitions:
                 errors.append(
                     f"arm {case.arm!r}: " * bool(self._scenario.study.arms) + str(self._failures[case.identity])
                 )

@@ -40,17 +40,17 @@ class Sizer:
 
     def __init__(self, timing_only: bool, workers: int = 1) -> None:
         self._timing_only, self._workers = timing_only, workers
-        self._weights: dict[int, int] = {}
-        self._networks: set[int] = set()
+        self._weights: dict[tuple[object, ...], int] = {}
+        self._networks: set[tuple[object, ...]] = set()
 
-    def size(self, experiment: Experiment, settings: dict[str, object], engine: str) -> Size:
+    def size(self, experiment: Experiment, settings: dict[str, str], engine: str) -> Size:
         nodes, links = experiment.topology.size, ceil(experiment.topology.links())
         if experiment.protocol.has_master and experiment.topology.kind == "star":
             links = 2 * nodes
         self._refuse(self._needs(experiment, engine, nodes, links, 0))
         weights = self._model_size(experiment, settings)
         self._refuse(needs := self._needs(experiment, engine, nodes, links, weights))
-        key = hash(repr([settings.get(name) for name in Platform.model_fields if name != "seed"]))
+        key = tuple(settings.get(name) for name in Platform.model_fields if name != "seed")
         if links <= _TRIED_LINKS and key not in self._networks:
             next(experiment.networks([0], experiment.protocol.has_master, experiment.place_attackers))
             self._networks.add(key)
@@ -63,15 +63,13 @@ class Sizer:
         batch = ceil(experiment.repetitions / ceil(experiment.repetitions / max(batch, 1)))
         return Size(nodes, links, weights, batch, batch * sum(needs.values()) + optimum)
 
-    def _model_size(self, experiment: Experiment, settings: dict[str, object]) -> int:
+    def _model_size(self, experiment: Experiment, settings: dict[str, str]) -> int:
         if not experiment.protocol.learns:
             return 0
         if isinstance(experiment.data, LogisticStream) and not experiment.compression:
             return experiment.data.dim
         tables = [settings.get(name) for name in ("data", "model", "compression")]
-        key = hash(
-            repr([tables, experiment.protocol.kind, experiment.topology.size, id(vars(experiment.model).get("source"))])
-        )
+        key = (*tables, experiment.protocol.kind, experiment.topology.size, id(vars(experiment.model).get("source")))
         if key not in self._weights:
             task = task_of(experiment, torch.device("cpu"))
             if isinstance(task, Supervised):

@@ -46,7 +46,7 @@ class Source:
             elif not path.is_file() and (near := [each for each in _meant(name) if each.is_file()]):
                 raise InputError(f"there is no file {name}; did you mean {near[0]}?")
             elif not path.exists() and str(name) == path.stem:
-                raise InputError(f"there is no file {name}, and it is an {unknown('scenario', name, shipped())}")
+                raise InputError(f"{unknown('scenario', name, shipped())} (there is no such file either)")
             with path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)
             if len(content) > MAX_BYTES:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter, sleep
 from typing import Any
 
 from netsim.core.errors import InputError, RunError
 from netsim.kernel.batch import Watcher
 from netsim.kernel.engines import simulate
 from netsim.kernel.experiment import Experiment
+from netsim.kernel.journal import seconds_spent
 from netsim.learning.device import choose_device
 from netsim.study import identity
 from netsim.study.parts import packed
 from netsim.study.plugins import Plugin, blame
-from netsim.study.writing import settings
 
 MAX_JOBS = 1024
 
@@ -53,10 +52,10 @@ def compute(unit: Unit, watch: Watcher = lambda round, metrics: None) -> Outcome
     """The bytes of a part, or why there is none."""
     try:
         with _one_at_a_time:
-            device, start = choose_device(unit.device), time.perf_counter()
+            device, start = choose_device(unit.device), perf_counter() - seconds_spent(unit.checkpoint)
             done = simulate(unit.experiment, unit.span, unit.engine, device, unit.timing_only, watch, unit.checkpoint)
-            about = {"engine": unit.engine, "device": device.type, "wall_s": time.perf_counter() - start}
-        return packed(done, about | {"repetitions": list(unit.span), "settings": json.dumps(settings(unit.experiment))})
+            about = {"engine": unit.engine, "device": device.type, "wall_s": perf_counter() - start}
+        return packed(done, about)
     except (InputError, RunError) as error:
         return error
     except (Exception, SystemExit) as error:  # a plug-in's sys.exit must not end a sweep as a success
@@ -160,7 +159,7 @@ def _serve(parent: int) -> None:
 
     def follow() -> None:
         while os.getppid() == parent:
-            time.sleep(0.2)
+            sleep(0.2)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)

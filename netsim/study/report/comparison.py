@@ -208,22 +208,10 @@ def _pieces(
 
 
 def _columns(file: Any, group: int, names: list[str]) -> Columns:
+    """What is missing becomes NaN or ""."""
     table = file.read_row_group(group, names, use_threads=False)
-    return {name: np.concatenate([_values(chunk) for chunk in table[name].chunks]) for name in names}
-
-
-def _values(array: Any) -> np.ndarray:
-    """From the buffers, since Arrow's own conversion imports pandas. What is missing becomes NaN or ""."""
-    present, data = array.buffers()[:2]
-    kind, span = str(getattr(array.type, "index_type", array.type)), slice(array.offset, array.offset + len(array))
-    values = (
-        _bits(data)[span] if kind == "bool" else np.frombuffer(data, {"float": "f4"}.get(kind, kind), span.stop)[span]
-    )
-    missing = ~_bits(present)[span] if array.null_count else False
-    if hasattr(array, "dictionary"):
-        return np.array([*array.dictionary.to_pylist(), ""], object)[np.where(missing, -1, values)]
-    return np.where(missing, np.nan, values) if array.null_count else values
-
-
-def _bits(buffer: Any) -> np.ndarray:
-    return np.unpackbits(np.frombuffer(buffer, np.uint8), bitorder="little").view(bool)
+    columns = {name: table[name].combine_chunks() for name in names}
+    return {
+        name: (each.fill_null("") if hasattr(each, "dictionary") else each).to_numpy(zero_copy_only=False)
+        for name, each in columns.items()
+    }

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from netsim.study.report.comparison import Comparison, Row, spelled
+from netsim.study.report.comparison import Comparison, Row
 
 T = TypeVar("T")
 
@@ -60,27 +61,49 @@ def evenly(items: Sequence[T], most: int) -> list[T]:
 
 
 class Panels:
-    """A panel of arms for each of a few points; or, for a sweep of one arm, one panel of a few points."""
+    """A panel of arms for each of a few points; or, for a sweep of one arm, one panel of a few points.
+
+    The arms of a run that is reported beside a sweep are in every panel.
+    """
 
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, styles = comparison, arm_styles(comparison)
-        points: dict[str, list[Row]] = {}
+        self.comparison, self._styles = comparison, arm_styles(comparison)
+        swept: dict[str, list[Row]] = {}
         for row in comparison.rows:
-            points.setdefault(row.where, []).append(row)
+            swept.setdefault(row.where, []).append(row)
+        unswept = swept.pop("", [])
+        points = {where: unswept + rows for where, rows in swept.items()} or {"": unswept}
         overlaid = len(comparison.labels) == 1 < len(points)
         chosen = evenly(list(points), len(COLOURS) if overlaid else MOST_PANELS)
         self.note = f" {len(chosen)} of {len(points):,} points are shown." * (len(chosen) < len(points))
         self.note += f" The first {MOST_SERIES} arms are shown." * (max(map(len, points.values())) > MOST_SERIES)
-        self.by_title: dict[str, list[Series]] = {}
-        for number, where in enumerate(chosen):
-            for row in points[where][:MOST_SERIES]:
-                label = (spelled(row.values) if overlaid else row.label) + " (diverged)" * bool(row.diverged)
-                style = Style.numbered(number) if overlaid else styles[row.label]
-                self.by_title.setdefault("" if overlaid else where, []).append(Series(row, label, style))
+        self.by_title = {where: [self._arm(row) for row in points[where][:MOST_SERIES]] for where in chosen}
+        if overlaid:
+            rows = [points[where][0] for where in chosen]
+            self.by_title = {
+                "": [Series(row, _marked(row.where, row), Style.numbered(at)) for at, row in enumerate(rows)]
+            }
         self.series = {each.row: each for panel in self.by_title.values() for each in panel}
 
-    @property
+    @cached_property
     def middle(self) -> tuple[dict[Row, Series], str]:
-        """The series of the middle panel, and a caption's remark on which they are. A sweep's ends are its extremes."""
+        """The series of the middle panel, and a caption's remark on which they are. A sweep's ends are its extremes.
+
+        A folder that has no such point adds its own middle one.
+        """
         title, panel = list(self.by_title.items())[len(self.by_title) // 2]
-        return {each.row: each for each in panel}, f" At {title}." if title else self.note
+        series, remark = {each.row: each for each in panel}, f" At {title}." if title else self.note
+        for results, folder in zip(self.comparison.results, self.comparison.folders, strict=True):
+            own = [row for row in self.comparison.rows if row.results is results]
+            if own and not series.keys() & own:
+                rows = [row for row in own if row.place == own[len(own) // 2].place][:MOST_SERIES]
+                series |= {row: self._arm(row) for row in rows}
+                remark += f" {folder} is at {rows[0].where}." * bool(rows[0].values)
+        return series, remark
+
+    def _arm(self, row: Row) -> Series:
+        return Series(row, _marked(row.label, row), self._styles[row.label])
+
+
+def _marked(label: str, row: Row) -> str:
+    return label + " (diverged)" * bool(row.diverged)

@@ -247,6 +247,14 @@ def _map(comparison: Comparison, rows: list[Row], name: str, swept: list[Dimensi
     )
 
 
+def _brief(shown: Metric, value: float) -> str:
+    """For a cell of a heat map, whose colour bar has the per cent sign. There, 0.610 would pass for 61%."""
+    if shown.units is PERCENT:
+        return f"{value * 100:.1g}" if 0 < abs(value) < 0.001 else f"{value * 100:.1f}"
+    number, _, symbol = shown.written(value)
+    return number + symbol
+
+
 def _heat(
     figure: str,
     caption: str,
@@ -282,9 +290,8 @@ def _heat(
         axes.set_facecolor("#eeeeee")
         axes.spines[:].set_visible(False)
         for (y, x), row in panel.items() if written else ():
-            number, _, symbol = shown.written(grid[y, x])
             marks = _marks(row, name)
-            text = row.absence(name) or number + symbol * (shown.units is not PERCENT) + marks
+            text = row.absence(name) or _brief(shown, grid[y, x]) + marks
             remarks |= {mark: _MARKS[mark] for mark in marks if not row.absence(name)}
             dark = np.isfinite(grid[y, x]) and np.dot(mesh.to_rgba(grid[y, x])[:3], [0.3, 0.59, 0.11]) < 0.5
             points = min(SMALL, 125 * size[0] / len(columns) / len(text))

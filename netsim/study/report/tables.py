@@ -9,22 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from netsim.study.report.comparison import Comparison, Row, one_line
+from netsim.study.report.latex import escaped
 from netsim.study.report.metrics import MISSING, NEVER, metric
 
-_TEX = {each: "\\" + each for each in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # which, like a star, would be an argument of the line break before it
-    "]": "{]}",
-    "*": "{*}",
-    "±": r"$\pm$",
-    "\N{MICRO SIGN}": r"$\mu$",
-    MISSING: "--",
-}
 _COST_METRICS = (
     *("virtual_time_s", "compute_s", "transfer_s", "wait_s", "offline_s", "bytes_sent", "messages_sent"),
     *("messages_dropped", "messages_rejected", "staleness", "flops", "wasted_flops", "energy_j"),
@@ -51,17 +38,13 @@ class Table:
         return text.getvalue()
 
     def tex(self) -> str:
-        head, *body = (" & ".join(map(_escaped, row)) + r" \\" for row in [self.header, *self.cells])
+        head, *body = (" & ".join(map(escaped, row)) + r" \\" for row in [self.header, *self.cells])
         columns = "l" * self.labels + "r" * (len(self.header) - self.labels)
-        lines = [f"% {self.title}. {self.note}", r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{{columns}}}"]
-        lines += [r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+        lines = [f"% {self.title}. {self.note}", r"% Needs \usepackage{booktabs}."]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
         if about := re.search(r"\((.*synthetic data)\)$", self.title):
             lines.append(rf"\multicolumn{{{len(self.header)}}}{{l}}{{\footnotesize On {about[1]}.}} \\")
         return "\n".join([*lines, r"\end{tabular}", ""])
-
-
-def _escaped(text: str) -> str:
-    return "$T_f$".join("".join(_TEX.get(each, each) for each in part) for part in re.split(r"^T_f\b", text))
 
 
 def _inert(value: Any) -> Any:
