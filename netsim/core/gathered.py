@@ -38,7 +38,7 @@ class Gathered:
     def weighted_sum(self, weights: torch.Tensor) -> torch.Tensor:
         """`[node, value]`: each node's vectors, weighted by `[node, slot]`."""
         (blocks, rows, width), (nodes, slots) = self.table.shape, self.index.shape
-        if rows > _DENSE * slots > 0:
+        if slots and (rows > _DENSE * slots or not weights.is_cpu):  # a GPU's scatter_add_ sums in no fixed order
             table = self.table.flatten(0, 1)
             return torch.nn.functional.embedding_bag(self._rows(), table, mode="sum", per_sample_weights=weights)
         matrix = weights.new_zeros(nodes, rows).scatter_add_(1, self.index, weights)

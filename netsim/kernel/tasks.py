@@ -162,7 +162,7 @@ class LocalData:
         samples = self._samples(self._task, round, x)
         margins = torch.linalg.vecdot(samples, x[:, None]).neg_()
         if self.losses is not None:
-            self.losses[round - 1].index_add_(0, self._places, torch.nn.functional.softplus(margins).mean(1))
+            self.losses[round - 1] += self._summed_by_world(torch.nn.functional.softplus(margins).mean(1))
         return (samples * margins.sigmoid_().div_(-margins.shape[1])[..., None]).sum(1)
 
     def train(self, x: torch.Tensor, round: int) -> torch.Tensor:
@@ -192,9 +192,16 @@ class LocalData:
         problem = experiment.protocol.proximity(experiment)
         return problem.batch if problem else 1
 
+    def _summed_by_world(self, values: torch.Tensor) -> torch.Tensor:
+        """In a fixed order, which `index_add_` does not keep on a GPU."""
+        return torch.nn.functional.pad(values, (0, 1)).take(self._rows_by_world).sum(1)
+
     @cached_property
-    def _places(self) -> torch.Tensor:
-        return upload(self._member, self._task.device)
+    def _rows_by_world(self) -> torch.Tensor:
+        """`[world, place]`: each world's rows, padded with the one after the last."""
+        first = np.searchsorted(self._member, np.arange(len(self._worlds) + 1))
+        rows = first[:-1, None] + np.arange(np.diff(first).max())
+        return upload(np.where(rows < first[1:, None], rows, len(self._member)), self._task.device)
 
     def _samples(self, task: Online, round: int, x: torch.Tensor) -> torch.Tensor:
         experiment = self._worlds[0].experiment
