@@ -48,7 +48,7 @@ def latencies(graph):
     return {(u, v): latency for u, v, latency in graph.edges(data="latency")}
 
 
-@pytest.mark.parametrize(("name", "content"), [("a.gml", GML), ("a.GML.gz", gzip.compress(GML.encode()))])
+@pytest.mark.parametrize(("name", "content"), [("a.gml", GML), ("a.GML.gz", gzip.compress(GML.encode(), mtime=0))])
 def test_gml_with_every_ordinary_quirk(load, name, content):
     graph = load(name, content)
     assert [label for _, label in graph.nodes(data="label")] == ["Zürich", "Zürich", "9", "drawn"]
@@ -123,7 +123,7 @@ def test_a_one_way_matrix_runs_from_row_to_column(load):
         ("a.gml", GML.replace("90.0", "400"), {}, "not on the Earth"),
         ("a.gml", GML, {"latency_from": "latency"}, "did you mean 'latency_s'"),
         ("a.gml", GML.encode("latin-1"), {}, "line 3: not UTF-8"),
-        ("a.gml.gz", gzip.compress(GML.encode())[:-20], {}, "ended before"),
+        ("a.gml.gz", gzip.compress(GML.encode(), mtime=0)[:-20], {}, "ended before"),
         ("a.graphml", "<graphml><graph>", {}, "not valid GraphML, or truncated"),
         ("e.txt", "# nothing\n", {}, "no data"),
         ("m.txt", "\x0c\n\xa0\n", ROUND_TRIPS, "no data"),
