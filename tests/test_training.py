@@ -167,6 +167,15 @@ def test_jobs_from_one_start_equal_plain_training(model, sizes, batch, epochs, s
     assert_equals_plain(training, bound(model), make_jobs(bound(model), sizes, alike=True))
 
 
+@pytest.mark.parametrize("rule", ["sgd", "momentum"])
+@pytest.mark.parametrize("model", ["cnn", "strided"])
+def test_the_convolutions_of_a_gpu_equal_plain_training(model, rule, monkeypatch):
+    monkeypatch.setattr("netsim.learning.training.layers._prefers_patches", lambda device, output: True)
+    architecture = bound.__wrapped__(model)
+    training = Training(**{"batch": 8, "lr": 0.02, "patience": 2} | RULES[rule])
+    assert_equals_plain(training, architecture, make_jobs(architecture, checks=3))
+
+
 def test_wide_layers_equal_plain_training():
     architecture = Architecture(Model.model_validate({"hidden": [256, 256]}), (300,), CLASSES, CPU)
     assert_equals_plain(Training(batch=20), architecture, make_jobs(architecture, [60, 45, 41, 60, 3], alike=True))

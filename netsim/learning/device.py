@@ -73,7 +73,9 @@ def chunk_bytes(device: torch.device) -> int:
     """The working memory of one chunk of stacked work: a share of the cache, or of the GPU's free memory."""
     if device.type != "cuda":
         return _CACHE_BYTES
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0]
+    held = torch.cuda.memory.memory_stats_as_nested_dict(device)  # `memory_reserved` would sort them all
+    free += held["reserved_bytes"]["all"]["current"] - held["allocated_bytes"]["all"]["current"]
     # A power of two, so that small changes in free memory change neither the chunks nor the rounding.
     return 1 << max(free // 4, 1).bit_length() - 1
 

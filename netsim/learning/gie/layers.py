@@ -67,9 +67,10 @@ class MaxPool(Fixed):
         else:
             window = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
             _, winners = functional.max_pool2d(x, *window, return_indices=True)
-        spread = torch.zeros_like(x).flatten(2)
-        spread.scatter_reduce_(2, winners.flatten(2), signal.flatten(2), "mean", include_self=False)
-        return spread.view(x.shape)
+        # In float64, so that the order in which a GPU adds does not show.
+        spread = torch.zeros_like(x, dtype=torch.float64).flatten(2)
+        spread.scatter_reduce_(2, winners.flatten(2), signal.flatten(2).double(), "mean", include_self=False)
+        return spread.view(x.shape).to(x.dtype)
 
 
 class AveragePool(Fixed):

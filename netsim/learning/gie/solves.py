@@ -59,7 +59,9 @@ def _divide(rows: Tensor, lower: Tensor) -> Tensor:
     """`rows @ inverse(lower @ lower.mT)`. For many rows, a product is much faster than triangular solves."""
     size = lower.shape[-1]
     if rows.shape[-2] < size:
-        return torch.cholesky_solve(rows.mT, lower).mT
+        # Twice as fast as cholesky_solve on a GPU.
+        half = torch.linalg.solve_triangular(lower.mT, rows, upper=True, left=False)
+        return torch.linalg.solve_triangular(lower, half, upper=False, left=False)
     identity = torch.eye(size, dtype=lower.dtype, device=lower.device)
     root = torch.linalg.solve_triangular(lower, identity, upper=False, left=False)
     return _product(rows, _product(root.mT, root))

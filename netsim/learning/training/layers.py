@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from netsim.learning.device import upload, workers
 from netsim.learning.training.batches import kept_units
@@ -44,11 +45,18 @@ class Chain(Passes):
         self.activations = sum(math.prod(shape) for _, layer, shape in sequence if type(layer) is not nn.Flatten)
         self.linears = {f"{name}.weight": layer.weight for name, layer, _ in sequence if type(layer) is nn.Linear}
         layers: list[tuple[str, Any]] = []
-        for name, layer, _ in sequence:
+        unfolded = set()
+        for name, layer, shape in sequence:
+            if type(layer) is nn.Conv2d and _prefers_patches(architecture.device, shape):
+                unfolded.add(name)
+                self.activations += layer.weight[0].numel() * math.prod(shape[1:])
             # Pooling and ReLU commute, and after pooling a fraction of the work is left.
             swap = bool(layers) and (type(layers[-1][1]), type(layer)) == (nn.ReLU, nn.MaxPool2d)
             layers.insert(len(layers) - swap, (name, layer))
-        self._layers = [partial(KINDS[type(layer)], layer, name) for name, layer in layers]
+        self._layers = [
+            partial(_patch_convolution if name in unfolded else KINDS[type(layer)], layer, name)
+            for name, layer in layers
+        ]
         self._first = next(index for index, (_, layer) in enumerate(layers) if hasattr(layer, "weight"))
 
     def flops(self) -> tuple[float, float]:
@@ -161,6 +169,33 @@ def _convolution(layer: nn.Conv2d, name: str, stack: Stack, x: Tensor) -> Output
         return _parted(below, len(x)) if wanted else error
 
     return _parted(torch.convolution(images, filters, bias.flatten(), *geometry), len(weight)), backward
+
+
+def _prefers_patches(device: torch.device, output: torch.Size) -> bool:
+    """cuDNN runs groups one after another, and a few filters leave most of a GPU idle."""
+    filters, height, width = output
+    return device.type != "cpu" and filters <= height * width
+
+
+def _patch_convolution(layer: nn.Conv2d, name: str, stack: Stack, x: Tensor) -> Output:
+    """A convolution as one product of filters and patches for each model and row."""
+    if len(x) == 1:
+        return _convolution(layer, name, stack, x)
+    weight, bias = stack.weights[f"{name}.weight"], stack.weights[f"{name}.bias"]
+    window: Any = (layer.kernel_size, layer.dilation, layer.padding, layer.stride)
+    size = [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, d, p, s in zip(x.shape[3:], *window, strict=True)]
+    # As the channels of one image, since torch unfolds a batch image by image.
+    patches = functional.unfold(x.flatten(0, 2), *window).view(*x.shape[:2], -1, math.prod(size))
+    filters = weight.flatten(2).unsqueeze(1)
+
+    def backward(error: Tensor, wanted: bool) -> Tensor:
+        error = error.flatten(3).contiguous()
+        below = functional.fold((filters.mT @ error).flatten(0, 2), x.shape[3:], *window) if wanted else None
+        stack.learn(f"{name}.weight", (error @ patches.mT).sum(1).view(weight.shape))
+        stack.learn(f"{name}.bias", error.sum((1, 3)))
+        return error if below is None else below.view(x.shape)
+
+    return (filters @ patches).add_(bias[:, None, :, None]).unflatten(3, size), backward
 
 
 def _max_pool(layer: nn.MaxPool2d, name: str, stack: Stack, x: Tensor) -> Output:
