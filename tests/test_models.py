@@ -195,8 +195,8 @@ def test_tf32_is_off_in_training_and_the_users_choice_comes_back():
 
 
 def test_gpu_chunks_follow_free_memory(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: 2**30)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: 0)
+    held = {"reserved_bytes": {"all": {"current": 3 * 2**30}}, "allocated_bytes": {"all": {"current": 2 * 2**30}}}
+    monkeypatch.setattr(torch.cuda.memory, "memory_stats_as_nested_dict", lambda gpu: held)
     for free, chunk in ((0, 2**28), (7 * 2**30, 2**31), (9 * 2**30, 2**31)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu, free=free: (free, 2**34))
         assert device.chunk_bytes(torch.device("cuda")) == chunk
