@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` starts at once."""
 
+import atexit
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -197,6 +199,9 @@ def _remarks(results: "Results") -> list[str]:
 
 
 def main() -> None:
+    # Searching the libraries' objects for cycles, while they load and again at exit, takes a third of a small run.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="netsim")
     except (InputError, RunError, MemoryError) as error:

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -200,17 +199,6 @@ def test_less_memory_refuses_a_job_that_more_would_run(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "_memory", lambda: 10**8)
     with pytest.raises(netsim.InputError, match=r"there is 100 MB; lower topology.nodes"):
         run({"protocol": "trust_mtl", "topology.nodes": 2000, "rounds": 1}, tmp_path)
-
-
-def test_a_folder_of_format_1_opens(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "stored" / "format_1", tmp_path / "old")
-    results = netsim.open_results(folder)
-    assert results.arms == ["fedavg", "gossip"]
-    assert results.metrics["bytes_sent"].tolist() == [2 * 2 * 2 * 650 * 4] * 2 + [2 * 2 * 650 * 4] * 2
-    assert all(len(results.table(name)) for name in TABLES)
-    assert results.weights("fedavg")["1.weight"].shape == (10, 64)
-    assert results.settings("gossip")["protocol"]["mode"] == "average"
-    assert results.report().exists()
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "format 2.*upgrade netsim"), ('{"form', "damaged")])

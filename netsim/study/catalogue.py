@@ -61,7 +61,7 @@ def checked(scenario: Scenario, engine: str, timing_only: bool) -> str:
             f"about {SIZE.format(size.memory, 2)} beside the data"
         )
     if scenario.study.sweep:
-        repetitions = sum(case.repetitions for _, cases in plan.points for case in cases)
+        repetitions = sum(case.repetitions for case in plan.cases)
         total = f"{_counted(len(plan.points), 'point')}, {_counted(repetitions, 'repetition')} in all"
         lines.append(f"the sweep: {total}; above is its first")
     return resolved(scenario, point=first) + "".join(f"\n# {printable(line)}" for line in lines)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -18,6 +19,7 @@ from netsim.core import files
 from netsim.kernel.outcome import Columns, Repetition
 
 _WEIGHTS = "weights/"
+_NAME = re.compile(r"(\w+)-(\d+)-(\d+)-(\w{8})")
 _SYNC_PERIOD = 1.0  # seconds
 
 
@@ -81,7 +83,7 @@ class Part:
 
 
 def stored_weights(path: Path, repetition: int) -> dict[str, np.ndarray]:
-    """Those that the part at `path` holds for this repetition, if any."""
+    """Those that the part at `path` holds for this repetition, if any. Unlike tables, they are read from old parts."""
     prefix = f"{_WEIGHTS}{repetition}/"
     with safe_open(path, "np") as file:
         names = [name for name in list(file.keys()) if name.startswith(prefix)]
@@ -95,12 +97,14 @@ class Store:
     power cut has damaged fails its checksum, and is computed again.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, identities: Container[str]) -> None:
         self.folder = folder
         self._held: dict[str, list[tuple[range, Path]]] = {}
         self._synced = monotonic()
-        for path in folder.glob("*-*-*-*.safetensors"):
-            identity, first, last, checksum = path.stem.split("-")
+        for path in folder.glob("*.safetensors"):
+            if not (name := _NAME.fullmatch(path.stem)) or name[1] not in identities:
+                continue
+            identity, first, last, checksum = name.groups()
             if _checksum(path.read_bytes()) == checksum:
                 self._held.setdefault(identity, []).append((range(int(first), int(last) + 1), path))
             else:

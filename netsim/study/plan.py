@@ -50,6 +50,7 @@ class Plan:
         self.scenario, self.options = scenario, options
         self._sizer, self._identities = Sizer(options.timing_only, local_workers), Identities(scenario.plugins)
         self.points = [(point, [self._case(arm, point) for arm in scenario.arm_names]) for point in points]
+        self.cases = [case for _, cases in self.points for case in cases]
 
     @staticmethod
     def name(point: Point, cases: list[Case]) -> str:
@@ -58,9 +59,9 @@ class Plan:
 
     def missing(self, store: Store, workers: int) -> Iterator[tuple[Point, Case, range]]:
         """Equal arms are computed once. Where there are fewer arms than workers, their repetitions are divided."""
-        shares = ceil(workers / (len(self.points) * len(self.scenario.arm_names)))
+        shares = ceil(workers / len(self.cases))
         longest: dict[str, int] = {}
-        for case in (case for _, cases in self.points for case in cases):
+        for case in self.cases:
             longest[case.identity] = max(case.repetitions, longest.get(case.identity, 0))
         for point, cases in self.points:
             for case in cases:

@@ -17,6 +17,7 @@ from netsim.study import folder as names
 from netsim.study import writing
 from netsim.study.collect import Collector, set_aside, versions
 from netsim.study.grid import Point
+from netsim.study.identity import release
 from netsim.study.parts import Store
 from netsim.study.plan import Case, Options, Plan
 from netsim.study.progress import Progress
@@ -131,7 +132,7 @@ class _Job:
             folder = (self._out or names.fresh(scenario.name)).resolve()
             with names.held(folder, progress.tell):
                 self._begin(folder)
-                store = Store(folder / names.PARTS)
+                store = Store(folder / names.PARTS, {case.identity for case in plan.cases})
                 self._compute(compute, width, plan, store, shares_disk=not scheduler)
                 progress.stage("writing results")
                 results = self._finish(folder, plan, store)
@@ -155,19 +156,18 @@ class _Job:
             self._progress.finished(unit, failed=not isinstance(outcome, bytes))
 
     def _begin(self, folder: Path) -> None:
+        """Writes what resuming needs."""
         names.check(folder, self._command, self._resuming)  # again, since another may have finished meanwhile
-        options = {"command": self._command} | asdict(self._options)
-        if self._swept:
-            return names.write_json(folder / names.OPTIONS, options)
-        if not self._resuming:
-            started = (folder / names.SCENARIO).exists() and any((folder / names.PARTS).glob("*"))
-            if not started:
-                names.write_json(folder / names.OPTIONS, options)
-            text = writing.resolved(self._scenario, folder)
-            if started and text.encode() != (folder / names.SCENARIO).read_bytes():
-                raise InputError(f"{folder} holds another, unfinished run; --resume it, or choose another --out")
-            names.write_json(folder / names.OPTIONS, options)
-            files.write(folder / names.SCENARIO, text)
+        started, new = any((folder / names.PARTS).glob("*")), not (self._swept or self._resuming)
+        path = folder / names.SCENARIO
+        if started and names.read_json(folder / names.OPTIONS).get("netsim") != release():
+            self._progress.tell(f"another version of netsim wrote {folder}, so its results are computed again")
+        elif started and new and path.read_bytes() != writing.resolved(self._scenario, folder).encode():
+            raise InputError(f"{folder} holds another, unfinished run; --resume it, or choose another --out")
+        options = {"command": self._command, "netsim": release()} | asdict(self._options)
+        names.write_json(folder / names.OPTIONS, options)
+        if new:
+            files.write(path, writing.resolved(self._scenario, folder))
 
     def _finish(self, folder: Path, plan: Plan, store: Store) -> Results:
         collector = Collector(folder, self._swept)
@@ -196,8 +196,10 @@ class _Job:
                 )
                 continue
             arms[case.arm] = collector.arm(name, case, parts)
-            if plan.options.trace and not (path := trace_path(store.folder.parent, name, case.arm)).exists():
-                self._trace(path, point, case.arm, plan.options.device)
+            if plan.options.trace:
+                path = trace_path(store.folder.parent, name, case.arm)
+                if case.identity in self._computed or not path.exists():
+                    self._trace(path, point, case.arm, plan.options.device)
         cached = not errors and not any(case.identity in self._computed for case in cases)
         entry = {"point": name, "values": writing.stored(point.values), "cached": cached, "arms": arms}
         return entry | ({"error": "\n".join(errors)} if errors else {})
