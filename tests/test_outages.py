@@ -82,6 +82,18 @@ def test_a_cut_is_the_first_moment_down_whatever_the_order_of_queries(tables):
             down = ~states[changes.searchsorted(moments, "right") - 1, link]
             assert found == moments[down].min(initial=INF)
             assert found == network.outages.cut(np.array([link]), float(first), float(last), 3)[0]
+            assert found == network.outages.path_cut([int(link)], float(first), float(last), 3)
+        path, first, last = [int(network.find(u, u + 1)) for u in range(3)], start.item(0), end.item(0)
+        assert (
+            network.outages.path_cut(path, first, last, 3) == walked.outages.cut(np.array(path), first, last, 3).min()
+        )
+
+
+def test_downtime_adds_up_overlapping_outages_once():
+    crashes = [{"nodes": [0, 1], "at": "2 s", "recover": "5 s"}, {"nodes": [1, 2], "at": "4 s"}]
+    availability = {"nodes": [0], "period": "10 s", "length": "4 s", "offset": 0}
+    network = build(4, faults={"crash": crashes, "availability": availability})
+    assert network.downtimes(np.array([25.0, 7, 3, 9])).tolist() == [8 + 6 + 1, 5, 0, 0]
 
 
 @pytest.mark.parametrize("tables", CHANGING)

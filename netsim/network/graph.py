@@ -1,6 +1,6 @@
 """One repetition's network as arrays, and what the kernel asks of its outages and its radio."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -22,6 +22,12 @@ class Outages(Protocol):
 
     def cut(self, links: Ids, start: float | Floats, end: float | Floats, round: int) -> Floats:
         """The first time from `start` to `end` (finite, inclusive) at which each link is down, or infinity."""
+
+    def path_cut(self, links: Sequence[int], start: float, end: float, round: int) -> float:
+        """The least `cut` of the links of one path, without the cost of NumPy's calls."""
+
+    def spans(self, nodes: Ids, times: Floats) -> tuple[Floats, Floats]:
+        """The start and end of each node's first outage that ends after its time, or infinities."""
 
     def next_change(self, time: float) -> float:
         """The first later time at which any link or node may come up or go down, or infinity."""
@@ -106,6 +112,16 @@ class Network:
 
     def downtime(self, node: int, start: float, end: float) -> float:
         return sum(up - down for down, up in self.outage_spans(node, start, end))
+
+    def downtimes(self, ends: Floats) -> Floats:
+        """By node, how long it is down from time 0 to its entry of `ends`."""
+        reached, total = np.zeros((2, self.total))
+        while self.outages and len(nodes := np.flatnonzero(reached < ends)):
+            nodes = nodes[reached[nodes] <= np.median(reached[nodes])]  # only the outages near one time are cached
+            down, up = np.clip(self.outages.spans(nodes, reached[nodes]), reached[nodes], ends[nodes])
+            total[nodes] += up - down
+            reached[nodes] = up
+        return total
 
     def radio_loss(self, links: Ids, firsts: Ids, time: float, round: int, count: int, displaced: Any) -> Floats:
         """The probability that the radio loses a packet on each path, whose `links` start at `firsts`.

@@ -1,5 +1,6 @@
 """When each of many things is down, as spans of virtual time that include their start and not their end."""
 
+from bisect import bisect_left, bisect_right
 from functools import cached_property, lru_cache
 from math import inf
 from typing import Any, Protocol
@@ -11,10 +12,15 @@ from netsim.core.spread import Floats, Ids
 from netsim.network.graph import Mask
 from netsim.network.steps import whole
 
+NEVER = (inf, inf)
+
 
 class Timeline(Protocol):
     def span(self, items: Ids, times: Floats) -> Floats:
         """`[2, query]`: the start and end of each item's first span that ends after its time, or infinities."""
+
+    def span_of(self, item: int, time: float) -> tuple[float, float]:
+        """The same for one item, without the cost of NumPy's calls."""
 
     def next_change(self, time: float) -> float:
         """The first later time at which any span starts or ends, or infinity."""
@@ -38,10 +44,17 @@ class Listed:
         order = np.lexsort((starts, items))
         self._ends = np.append(np.maximum.accumulate(_paired(items[order], ends[order])), inf)
         self._spans = np.stack([np.append(starts[order], inf), self._ends.imag])
+        self._columns = (items[order].data, self._spans[0].data, self._spans[1].data)
 
     def span(self, items: Ids, times: Floats) -> Floats:
         place = self._ends.searchsorted(_paired(items, times), "right")
         return np.where(self._ends[place].real == items, self._spans[:, place], inf)
+
+    def span_of(self, item: int, time: float) -> tuple[float, float]:
+        items, starts, ends = self._columns
+        last = bisect_right(items, item)
+        place = bisect_right(ends, time, bisect_left(items, item), last)
+        return (starts[place], ends[place]) if place < last else NEVER
 
     def next_change(self, time: float) -> float:
         return float(self._changes[self._changes.searchsorted(time, "right")])
@@ -72,6 +85,12 @@ class Alternating:
             spans[:, pending] = self._block(block).span(items[pending], times[pending])
             blocks[pending] += 1
         return spans
+
+    def span_of(self, item: int, time: float) -> tuple[float, float]:
+        span, block = NEVER, whole(time, self._length)
+        while self._chosen[item] and (span := self._block(block).span_of(item, time)) is NEVER:
+            block += 1
+        return span
 
     def next_change(self, time: float) -> float:
         block = whole(time, self._length)
@@ -111,12 +130,16 @@ class Cyclic:
         self._chosen, self._offsets, self._period, self._length = chosen, offsets, period, length
 
     def span(self, items: Ids, times: Floats) -> Floats:
-        offsets = self._offsets[items]
-        cycle = whole(times, self._period, offsets)
-        spans = [offsets + cycle * self._period + self._length, offsets + (cycle + 1) * self._period]
-        return np.where(self._chosen[items], spans, inf)
+        return np.where(self._chosen[items], self._after(times, self._offsets[items]), inf)
+
+    def span_of(self, item: int, time: float) -> tuple[float, float]:
+        return self._after(time, self._offsets.item(item)) if self._chosen[item] else NEVER
 
     def next_change(self, time: float) -> float:
         items = np.flatnonzero(self._chosen)
         spans = self.span(items, np.full(len(items), time))
         return float(spans[spans > time].min(initial=inf))
+
+    def _after(self, time: Any, offset: Any) -> tuple[Any, Any]:
+        cycle = whole(time, self._period, offset)
+        return offset + cycle * self._period + self._length, offset + (cycle + 1) * self._period
