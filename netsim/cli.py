@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs, so that `--help` starts at once."""
+"""The command line."""
 
 import atexit
 import gc
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -15,9 +15,10 @@ from typer import Argument, Option
 import netsim
 from netsim.core.errors import InputError, RunError
 from netsim.core.text import printable
-
-if TYPE_CHECKING:
-    from netsim.study.results import Results
+lazy from netsim.study.catalogue import checked, copy_shipped, listing
+lazy from netsim.study.report.terminal import print_comparison
+lazy from netsim.study.results import Results
+lazy from netsim.study.schema import json_schema
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -75,7 +76,7 @@ def run(
     if not scenario:
         raise InputError("name a scenario, as in `netsim run byzantine_dominant`, or give --resume FOLDER")
 
-    def work() -> "Results":
+    def work() -> Results:
         loaded = netsim.load(scenario, set or (), arm or ())
         if loaded.study.sweep:
             print("This runs the arms once. `netsim sweep` runs the grid in [sweep].", file=sys.stderr)
@@ -128,16 +129,12 @@ def check(
     scenario: Scenario, set: Set = None, arm: Arms = None, engine: Engine = "auto", timing_only: TimingOnly = False
 ) -> None:
     """Validate a scenario, and print its resolved settings and the size of the job."""
-    from netsim.study.catalogue import checked
-
     print(checked(netsim.load(scenario, set or (), arm or ()), engine, timing_only))
 
 
 @app.command("list")
 def list_kinds() -> None:
     """List the shipped scenarios and every kind."""
-    from netsim.study.catalogue import listing
-
     print(listing())
 
 
@@ -147,20 +144,16 @@ def new(
     shipped: Annotated[str, Option("--from", metavar="SHIPPED", help="The scenario to start from.")] = "fedavg",
 ) -> None:
     """Write a commented scenario to start from."""
-    from netsim.study.catalogue import copy_shipped
-
     print(printable(str(copy_shipped(shipped, name))))
 
 
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of the scenario file, for editors."""
-    from netsim.study.schema import json_schema
-
     print(json.dumps(json_schema(), indent=1))
 
 
-def _show(work: "Callable[[], Results]", as_json: bool) -> None:
+def _show(work: Callable[[], Results], as_json: bool) -> None:
     try:
         with redirect_stdout(sys.stderr):  # where a plug-in's prints cannot spoil the JSON
             results = work()
@@ -170,8 +163,6 @@ def _show(work: "Callable[[], Results]", as_json: bool) -> None:
     if as_json:
         print(json.dumps(results.summary, allow_nan=False))
     else:
-        from netsim.study.report.terminal import print_comparison
-
         print_comparison(results)
     for line in _remarks(results):
         print(printable(line), file=sys.stderr)
@@ -181,7 +172,7 @@ def _show(work: "Callable[[], Results]", as_json: bool) -> None:
         raise RunError(f"{len(results.failures)} of {len(results.points)} points failed")
 
 
-def _remarks(results: "Results") -> list[str]:
+def _remarks(results: Results) -> list[str]:
     """Each warning once, since a sweep's would bury its table; then each failure."""
     warned: dict[str, list[str]] = {}
     failures = []

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
+lazy from sklearn.tree import DecisionTreeClassifier
 
 from netsim.core.settings import written
 from netsim.core.units import TimeLimit
@@ -63,7 +64,5 @@ class Isolated(LocalTraining):
 
 
 def _tree(depth: int, classes: int, seed: int, x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-    from sklearn.tree import DecisionTreeClassifier
-
     tree = DecisionTreeClassifier(max_depth=depth, random_state=seed).fit(x, y)
     return lambda rows: tree.predict_proba(rows) @ np.eye(classes)[tree.classes_]

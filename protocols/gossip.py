@@ -1,11 +1,10 @@
 """Gossip learning: peers train their own models and mix them with their neighbours'."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, Literal
 
+lazy import torch
+
 from netsim.byzantine.aggregator import Aggregator
-from netsim.core.lazy import torch
 from netsim.core.settings import Count, written
 from netsim.core.units import Time, TimeLimit
 from netsim.kernel.experiment import Experiment

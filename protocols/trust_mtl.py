@@ -4,17 +4,16 @@ Line numbers are those of the algorithm. Lines 7 to 9, the evidence and the trus
 and are done by the exchange.
 """
 
-from __future__ import annotations
-
 from functools import partial
 from math import inf
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.core.settings import Count, written
 from netsim.core.spread import Of, Spread
+from netsim.core.tensor import Tensor
 from netsim.core.units import Time, TimeLimit
 from netsim.kernel.experiment import Experiment
 from netsim.kernel.peer import Inbox, Peer
@@ -28,8 +27,8 @@ Positive = Annotated[float, Field(gt=0, le=1e12)]
 
 
 class State(NamedTuple):
-    x: torch.Tensor  # [node, value]
-    dual: torch.Tensor  # [node, neighbour]
+    x: Tensor  # [node, value]
+    dual: Tensor  # [node, neighbour]
 
 
 class TrustMtl(Protocol):
@@ -73,9 +72,7 @@ class TrustMtl(Protocol):
             state = await node.compute(update, state, inbox, t, flops=flops)
             node.report(t, state.x)
 
-    def update(
-        self, node: Peer, start: torch.Tensor, kappa2: torch.Tensor, state: State, inbox: Inbox, t: int
-    ) -> State:
+    def update(self, node: Peer, start: Tensor, kappa2: Tensor, state: State, inbox: Inbox, t: int) -> State:
         x, dual = state
         eta, radius = self.step or node.rounds**-0.5, self._radius(node.data.streams)
         delta = 1 / (4 * eta**2) if self.delta is None else self.delta
@@ -109,7 +106,7 @@ class TrustMtl(Protocol):
         return self.radius or (1.0 if streams else inf)
 
 
-def _project(x: torch.Tensor, centre: torch.Tensor, radius: float) -> torch.Tensor:
+def _project(x: Tensor, centre: Tensor, radius: float) -> Tensor:
     if radius == inf:
         return x
     offset = x - centre

@@ -146,7 +146,7 @@ def check(seed):
     table = scenario(seed)
     try:
         result = run(**table)
-    except (ValidationError, InputError):
+    except ValidationError, InputError:
         return "refused"
     except RunError as error:
         if "stalled" in str(error) and may_stall(table):

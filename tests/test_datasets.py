@@ -259,7 +259,7 @@ def test_a_missing_text_label_is_no_class_of_its_own(gap, holder):
 
 
 def test_arrays_of_bfloat16_and_of_dates():
-    days = np.datetime64("2020-01-01") + np.arange(10) // 5
+    days = np.datetime64("2020-01-01") + (np.arange(10) // 5).astype("timedelta64[D]")
     federation = Arrays(x=torch.tensor(X).bfloat16(), y=Y, groups=days).federate(0, 0, 2, CPU)
     np.testing.assert_array_equal(federation.samples.x, X)
     assert federation.names == ["2020-01-01", "2020-01-02"]

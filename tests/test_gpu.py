@@ -19,7 +19,7 @@ def compare(seed, gpu):
     try:
         settings = experiment(**scenario(seed))
         (expected,) = simulate(settings, [0])
-    except (ValidationError, InputError, RunError):
+    except ValidationError, InputError, RunError:
         return False
     (first,), (second,) = (simulate(settings, [0], device=gpu) for _ in range(2))
     assert_identical(first, second)

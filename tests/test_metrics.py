@@ -36,7 +36,7 @@ def test_scores_equal_scikit_learn(classes, distinct, monkeypatch):
     overall, grouped = np.array(score(logits, labels)), np.array(score_groups(logits, labels, sizes))
     for model in range(3):
         np.testing.assert_allclose(overall[:, model], reference(logits[model], labels), atol=1e-6)
-        expected = list(map(reference, logits[model].split(sizes), labels.split(sizes)))
+        expected = list(map(reference, logits[model].split(sizes), labels.split(sizes), strict=True))
         np.testing.assert_allclose(grouped[:, model].T, expected, atol=1e-6)
 
 

@@ -1,16 +1,14 @@
 """How a receiver combines updates: `protocol.aggregator`."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
+lazy import torch
 
 from netsim.byzantine import robust
 from netsim.byzantine.geometry import finite
 from netsim.core.errors import RunError
-from netsim.core.lazy import torch
 from netsim.core.settings import Choice, Count
 
 Norm = Annotated[float, Field(gt=0)]

@@ -1,7 +1,5 @@
 """Who attacks and when, and what an attack sees: the base of the `[attack]` table."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +11,9 @@ from pydantic import Field, model_validator
 
 from netsim.core import draws
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 from netsim.core.settings import Choice, Count, Probability
 from netsim.core.spread import Ids
+from netsim.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -26,26 +24,26 @@ class Scene:
     """
 
     received: Gathered  # what each sender would send if it were honest
-    honest: torch.Tensor  # [victim, slot]: the honest messages that arrived
-    hostile: torch.Tensor  # [victim, slot]: the slots to fill
-    victim: torch.Tensor | None  # [victim, value]: a peer's own model, which counts as honest
+    honest: Tensor  # [victim, slot]: the honest messages that arrived
+    hostile: Tensor  # [victim, slot]: the slots to fill
+    victim: Tensor | None  # [victim, value]: a peer's own model, which counts as honest
     keys: Callable[[], draws.Keys]  # [victim, slot]: an address for each message's draws
-    defence: Callable[[torch.Tensor], torch.Tensor] | None = None  # the victims' aggregator, [input, value] to [value]
+    defence: Callable[[Tensor], Tensor] | None = None  # the victims' aggregator, [input, value] to [value]
 
     @cached_property
-    def mean(self) -> torch.Tensor:
+    def mean(self) -> Tensor:
         """`[victim, 1, value]`: the mean of the honest vectors, or zero if there are none."""
         return self._average(self.received, self.victim)
 
     @cached_property
-    def deviation(self) -> torch.Tensor:
+    def deviation(self) -> Tensor:
         """`[victim, 1, value]`: their standard deviation about that mean, without Bessel's correction."""
         wide = Gathered(self.received.table.double(), self.received.index)
         own = None if self.victim is None else self.victim.double()
         squares = self._average(Gathered(wide.table.square(), wide.index), None if own is None else own.square())
         return (squares - self._average(wide, own).square()).clamp(min=0).sqrt().to(self.received.table.dtype)
 
-    def _average(self, received: Gathered, own: torch.Tensor | None) -> torch.Tensor:
+    def _average(self, received: Gathered, own: Tensor | None) -> Tensor:
         weights = self.honest.to(received.table.dtype)
         total, count = received.weighted_sum(weights), weights.sum(1, keepdim=True)
         return (total / count.clamp(min=1) if own is None else (total + own) / (count + 1))[:, None]
@@ -93,7 +91,7 @@ class Attack(Choice, family="attack", default="opposite"):
         """Whether receivers reject the payload on sight, so that `forge` is not called."""
         return False
 
-    def forge(self, scene: Scene) -> torch.Tensor:
+    def forge(self, scene: Scene) -> Tensor:
         """`[victim, slot, value]`, or `[victim, 1, value]` where a victim gets the same from every attacker."""
         raise NotImplementedError
 

@@ -1,7 +1,5 @@
 """The attacks that netsim ships."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
@@ -9,11 +7,11 @@ from math import isclose, sqrt
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
+lazy import torch
 
 from netsim.byzantine.attack import Attack, Scene
 from netsim.core import draws
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 
 Strength = Annotated[float, Field(ge=0, le=1e30)]
 

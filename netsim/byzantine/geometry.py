@@ -3,12 +3,9 @@
 The work goes over runs of columns, so temporaries stay in the cache and are a small part of the inputs.
 """
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
-
-from netsim.core.lazy import torch
+lazy import torch
 
 Matrix = NDArray[np.float64]
 

@@ -4,13 +4,11 @@ Each leaves its input unchanged and ignores rows that are not finite as float32.
 may be hostile. If it is None or too large for the inputs, the largest bound that holds takes its place.
 """
 
-from __future__ import annotations
-
 import numpy as np
+lazy import torch
 
 from netsim.byzantine.geometry import finite, gram, middle_mean, norms, squared_distances
 from netsim.core import draws
-from netsim.core.lazy import torch
 
 MAJORITY, KRUM = 1, 3  # a bound f holds for at least 2 f + this many inputs
 

@@ -4,8 +4,6 @@ Each message yields alpha, the probability that its sender is honest. A receiver
 a message by the beta of those before it. Everything here takes floats and arrays alike.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 

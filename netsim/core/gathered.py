@@ -1,10 +1,10 @@
 """The vectors that many nodes received, held as rows of one table and never copied for each edge."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
-from netsim.core.lazy import torch
+lazy import torch
+
+from netsim.core.tensor import Tensor
 
 _DENSE = 8  # a matrix product beats gathering while the table has at most this many rows for each slot
 _SHARED = 3  # and, for distances, while each row fills more than this many slots
@@ -15,27 +15,27 @@ _CHUNK = 2**18
 class Gathered:
     """Node i's slot k holds row `index[i, k]` of its block's table. Each block serves an equal run of nodes."""
 
-    table: torch.Tensor  # [block, row, value]
-    index: torch.Tensor  # [node, slot]
+    table: Tensor  # [block, row, value]
+    index: Tensor  # [node, slot]
 
     @classmethod
-    def of(cls, vectors: torch.Tensor) -> Gathered:
+    def of(cls, vectors: Tensor) -> Gathered:
         """From `[node, slot, value]`."""
         nodes, slots, _ = vectors.shape
         return cls(vectors, torch.arange(slots, device=vectors.device).expand(nodes, slots))
 
-    def vectors(self) -> torch.Tensor:
+    def vectors(self) -> Tensor:
         """`[node, slot, value]`, which takes memory for every edge."""
         return self.table.flatten(0, 1)[self._rows()]
 
-    def vectors_of(self, node: int, slots: torch.Tensor) -> torch.Tensor:
+    def vectors_of(self, node: int, slots: Tensor) -> Tensor:
         return self.table[node * len(self.table) // len(self.index)][self.index[node, slots]]
 
-    def pick(self, of_rows: torch.Tensor) -> torch.Tensor:
+    def pick(self, of_rows: Tensor) -> Tensor:
         """`[node, slot]`, from a value for each `[block, row]`."""
         return of_rows.gather(1, self.index.reshape(len(of_rows), -1)).view(self.index.shape)
 
-    def weighted_sum(self, weights: torch.Tensor) -> torch.Tensor:
+    def weighted_sum(self, weights: Tensor) -> Tensor:
         """`[node, value]`: each node's vectors, weighted by `[node, slot]`."""
         (blocks, rows, width), (nodes, slots) = self.table.shape, self.index.shape
         if slots and (rows > _DENSE * slots or not weights.is_cpu):  # a GPU's scatter_add_ sums in no fixed order
@@ -44,7 +44,7 @@ class Gathered:
         matrix = weights.new_zeros(nodes, rows).scatter_add_(1, self.index, weights)
         return (matrix.view(blocks, nodes // blocks, rows) @ self.table).view(nodes, width)
 
-    def squared_distance(self, own: torch.Tensor) -> torch.Tensor:
+    def squared_distance(self, own: Tensor) -> Tensor:
         """`[node, slot]`: from each node's `own` vector to those it received."""
         (blocks, rows, width), (nodes, slots) = self.table.shape, self.index.shape
         if rows <= _DENSE * slots and nodes * slots > _SHARED * blocks * rows:
@@ -57,14 +57,14 @@ class Gathered:
         gaps = (torch.nn.functional.embedding(index, table).sub_(mine[:, None]) for index, mine in parts)
         return torch.cat([gap.square_().sum(2) for gap in gaps])
 
-    def replaced(self, where: torch.Tensor, vectors: torch.Tensor) -> Gathered:
+    def replaced(self, where: Tensor, vectors: Tensor) -> Gathered:
         """With the slots `where` holding `vectors`, which is `[node, slot or 1, value]`."""
         (blocks, rows, width), each = self.table.shape, vectors.shape[1]
         added = vectors.reshape(blocks, -1, width)
         places = torch.arange(rows, rows + added.shape[1], device=added.device).repeat(blocks).view(len(where), each)
         return Gathered(torch.cat([self.table, added], 1), torch.where(where, places, self.index))
 
-    def _rows(self) -> torch.Tensor:
+    def _rows(self) -> Tensor:
         blocks, rows, _ = self.table.shape
         if blocks == 1:
             return self.index

@@ -74,7 +74,7 @@ class Choice(Settings):
     A bare string stands for a table with only that kind.
     """
 
-    families: ClassVar[dict[str, type["Choice"]]] = {}
+    families: ClassVar[dict[str, type[Choice]]] = {}
     family: ClassVar[str]
     kinds: ClassVar[dict[str, Any]]
     default_kind: ClassVar[str]

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+lazy import pandas as pd
 
 from netsim.core.errors import InputError
 from netsim.core.settings import unknown
@@ -36,7 +37,7 @@ _DOUBTFUL = r"[+-]?[1-9]\d{0,2}_\d{3}"
 _GROUPED = r"[+-]?[1-9]\d{0,2}(_\d{3})+([.,]\d*)?"
 
 
-def read_table(path: Path, expected: Iterable[str], decimal: DecimalMark | None = None) -> "Table":
+def read_table(path: Path, expected: Iterable[str], decimal: DecimalMark | None = None) -> Table:
     """The table in a UTF-8 file, gzipped if its name ends in .gz.
 
     The header is the line that holds most of the `expected` names, which may include alternative spellings:
@@ -176,8 +177,6 @@ class Table:
         return texts.to_numpy(object), codes.astype(np.int64)
 
     def _parse(self) -> Any:
-        import pandas as pd
-
         try:
             cells = pd.read_csv(
                 io.BytesIO(self._content),

@@ -1,13 +1,11 @@
 """Some repetitions of one arm, which run together so that their numerical work stacks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.kernel.experiment import Experiment
 from netsim.kernel.journal import Journal
 from netsim.kernel.probes import probe

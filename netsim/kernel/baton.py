@@ -1,13 +1,7 @@
 """The right to go on, which one node holds at a time and which outlives that node's crash."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from netsim.kernel.messages import Message
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
+lazy from netsim.kernel.event import Run
 
 
 class Baton:

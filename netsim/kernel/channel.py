@@ -1,7 +1,5 @@
 """What a link does to a message. Both engines, and single messages and fan-outs alike, go through `passage`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

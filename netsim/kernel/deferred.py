@@ -1,17 +1,14 @@
 """Model weights that are computed only when needed, so that the work of many nodes runs as one stacked call."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from netsim.core.lazy import torch
+lazy import torch
+
 from netsim.learning.jobs import Job, Learner
-
-if TYPE_CHECKING:
-    from netsim.byzantine.aggregator import Aggregator
-    from netsim.kernel.tasks import Shard, Supervised
+lazy from netsim.byzantine.aggregator import Aggregator
+lazy from netsim.kernel.tasks import Shard, Supervised
 
 _FUSED_VALUES = 2**20  # from here on, averaging inside the trainer beats stacking repetitions
 _MERGED_VALUES = 2**20  # merged in one call
@@ -119,7 +116,7 @@ class Merged(Weights):
         if any(each.value is None for each in first.arrivals):
             return [first._fused()]
         step = max(1, _MERGED_VALUES * len(batch) // (sum(len(each.arrivals) for each in batch) * first.task.size))
-        return [model for done in range(0, len(batch), step) for model in cls._averaged(batch[done : done + step])]
+        return [*cls._averaged(batch[done : done + step]) for done in range(0, len(batch), step)]
 
     def settle(self, value: torch.Tensor) -> None:
         super().settle(value)

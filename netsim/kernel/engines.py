@@ -1,14 +1,13 @@
 """Chooses an engine, and runs repetitions on it."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+lazy import torch
+
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.core.settings import unknown
 from netsim.kernel.batch import Batch, Watcher
 from netsim.kernel.event import run_events
@@ -75,7 +74,7 @@ def simulate(
     with full_precision(), _seldom_collecting():
         batch = Batch(experiment, numbers, torch.device(device), timing_only, watch, checkpoint)
         recorders = [Lockstep(batch).run()] if engine == "lockstep" else run_events(batch)
-        return [repetition for recorder in recorders for repetition in repetitions(recorder)]
+        return [*repetitions(recorder) for recorder in recorders]
 
 
 def trace(experiment: Experiment, device: torch.device | str = "cpu") -> Trace:

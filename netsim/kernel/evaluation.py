@@ -1,15 +1,13 @@
 """How well one repetition's models do on its test rows."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids
 from netsim.kernel.world import World
 from netsim.learning.device import upload

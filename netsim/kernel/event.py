@@ -1,12 +1,10 @@
 """The event engine, which defines what a scenario means: one SimPy process a node, and no global barrier."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from math import inf
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from simpy import Event
@@ -27,8 +25,6 @@ from netsim.kernel.recorder import Recorder
 from netsim.kernel.trace import Trace
 from netsim.kernel.transport import Transport
 from netsim.kernel.world import World
-
-Pending = TypeVar("Pending", bound=Weights)
 
 _BACKLOG_VALUES = 2**24  # deferred work is computed once its results would be this large, or
 _BACKLOG_JOBS = 8192  # once there is this much of it, or
@@ -53,7 +49,7 @@ def _take_turns(batch: Batch, runs: list[Run]) -> None:
     while running:
         for run in running:
             run.advance()
-        batch.journal.resolve([weights for run in running for weights in run.wanted()], runs[0].initial.value)
+        batch.journal.resolve([*run.wanted() for run in running], runs[0].initial.value)
         for run in running:
             run.computed()
         if running := [run for run in running if run.end == inf]:
@@ -195,11 +191,11 @@ class Run:
         self.uncosted.clear()
         self.progress.recorder.score()
 
-    def deferred(self, weights: Pending, flops: float = 0.0) -> Pending:
+    def deferred[Pending: Weights](self, weights: Pending, flops: float = 0.0) -> Pending:
         self._backlog += 1 + flops * self._most_backlog * len(self.batch.worlds) / _BACKLOG_FLOPS
         return weights
 
-    def keep(self, weights: Pending) -> Pending:
+    def keep[Pending: Weights](self, weights: Pending) -> Pending:
         """Has state computed with the next values, so that it does not hold on to its past."""
         self._kept.append(weights)
         return weights

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-import netsim.byzantine.attacks
 import netsim.learning.data.kinds
 import netsim.network.topology_files  # noqa: F401  (importing a kind registers it)
 from netsim.byzantine.attack import Attack

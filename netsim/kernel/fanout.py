@@ -1,18 +1,16 @@
 """The exchange in the event engine: one vectorised send to all neighbours, and one wake-up for all that come back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from simpy import Event
+lazy import torch
 
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids
 from netsim.kernel.channel import Channel, Late
 from netsim.kernel.clock import CLOSING, cancel, wait
@@ -23,10 +21,8 @@ from netsim.kernel.volley import UNKNOWN, Round, Volleys
 from netsim.kernel.wire import Blob
 from netsim.kernel.world import Pairs, World
 from netsim.learning.device import upload
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
-    from netsim.kernel.host import Host
+lazy from netsim.kernel.event import Run
+lazy from netsim.kernel.host import Host
 
 
 @dataclass(slots=True)
@@ -78,7 +74,7 @@ class _Port:
 
     @cached_property
     def heard(self) -> list[_Heard]:
-        return list(map(_Heard, self.senders, self.slots.links[0].tolist()))
+        return list(map(_Heard, self.senders, self.slots.links[0].tolist(), strict=True))
 
     @cached_property
     def back(self) -> Ids:

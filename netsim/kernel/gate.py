@@ -1,26 +1,22 @@
 """What stands between the arrival of a single message and its receiver: trust, attack and compression."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import torch
 
 from netsim.byzantine.attack import Scene
 from netsim.core import draws
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 from netsim.kernel.deferred import Computed, Weights
 from netsim.kernel.messages import Message
 from netsim.kernel.wire import Wire
 from netsim.kernel.world import Pairs
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
+lazy from netsim.kernel.event import Run
 
 _RECENT = 16  # the honest messages that attackers see where there is no common exchange
 

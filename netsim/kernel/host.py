@@ -1,28 +1,24 @@
 """A node's clock, processor and mailbox in the event engine."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from math import inf
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from simpy import Event
+lazy import torch
 
 from netsim.core import draws
 from netsim.core.errors import RunError
-from netsim.core.lazy import torch
 from netsim.kernel.clock import CLOSING, cancel, wait
 from netsim.kernel.closing import transfer_time
 from netsim.kernel.deferred import Weights
 from netsim.kernel.messages import Message
-from netsim.kernel.peer import Inbox, Peer, State
+from netsim.kernel.peer import Inbox, Peer
 from netsim.kernel.wire import Blob
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
+lazy from netsim.kernel.event import Run
 
 _ALONE = np.zeros(1, np.int64)
 _by_round = attrgetter("round")
@@ -92,7 +88,7 @@ class Host(Peer):
         if (end := max(self._clock.now + seconds, until)) > self._clock.now:
             await self._block(self._clock.fire(Event(self._clock), end))
 
-    async def compute(self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
+    async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         await self.work(flops.item() if hasattr(flops, "item") else flops)
         return update(state, *arguments) if self._computes else state
 

@@ -4,20 +4,19 @@ A coroutine cannot be stored, but clocks are cheap and repeatable. So a resumed 
 numerical work skipped: the journal supplies the few results that were read, and the weights that are still in use.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
-from netsim.core import files
-from netsim.core.lazy import torch
-from netsim.kernel.deferred import Weights, pending, resolve
+lazy import torch
+lazy from safetensors import safe_open
+lazy from safetensors.torch import save
 
-Note = TypeVar("Note")
+from netsim.core import files
+from netsim.kernel.deferred import Weights, pending, resolve
 
 _PERIOD = 1.0  # wall seconds between checkpoints, or
 _PATIENCE = 30  # this many times what writing one takes
@@ -27,8 +26,6 @@ def seconds_spent(path: Path | None) -> float:
     """The wall time that it took to reach the checkpoint at `path`, if there is one."""
     if not (path and path.exists()):
         return 0.0
-    from safetensors import safe_open
-
     with safe_open(path, "np") as file:
         return float(file.metadata()["seconds"])
 
@@ -44,8 +41,6 @@ class Journal:
         self._notes: list[Any] = []
         self._stored: dict[str, torch.Tensor] = {}
         if path and path.exists():
-            from safetensors import safe_open
-
             with safe_open(path, "pt", str(device)) as file:
                 self._stored_turn, self._notes = json.loads(file.metadata()["journal"])
                 self._stored = {name: file.get_tensor(name).clone() for name in list(file.keys())}
@@ -59,7 +54,7 @@ class Journal:
             self._number(pending(wanted), stand_in)
         resolve(wanted)
 
-    def noted(self, result: Callable[[], Note]) -> Note:
+    def noted[Note](self, result: Callable[[], Note]) -> Note:
         """A result that depends on computed weights, as JSON can hold it."""
         if not self._path:
             return result()
@@ -76,8 +71,6 @@ class Journal:
         """Ends one pass over the repetitions."""
         self._turn += 1
         if self._path and self._turn > self._stored_turn and (start := monotonic()) >= self._due:
-            from safetensors.torch import save
-
             values = {str(number): each.value.contiguous().cpu().clone() for number, each in self._computed.items()}
             about = {"journal": json.dumps([self._turn, self._notes]), "seconds": str(start - self._begun)}
             files.write(self._path, save(values, about))

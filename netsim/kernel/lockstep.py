@@ -1,7 +1,5 @@
 """The lockstep engine: an aligned protocol's own text, run over arrays of nodes that each keep their own clock."""
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable, Coroutine, Generator
 from functools import cached_property
@@ -9,15 +7,15 @@ from math import inf
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+lazy import torch
 
 from netsim.core.errors import RunError
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids
 from netsim.kernel.batch import Batch
 from netsim.kernel.channel import Channel, Late, Passage
 from netsim.kernel.closing import closing_time, named, stall, transfer_time
-from netsim.kernel.peer import Inbox, Peer, State
+from netsim.kernel.peer import Inbox, Peer
 from netsim.kernel.recorder import Recorder
 from netsim.kernel.wire import Blob
 from netsim.learning.device import upload
@@ -65,7 +63,7 @@ class Cohort(Peer):
             raise RunError("a protocol that exchanges with staleness must not call itself aligned")
         return await _meet(_Offer(model, per_edge, self._size(model, per_edge), quorum, deadline))
 
-    async def compute(self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
+    async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         duration = flops / self._speed
         self.spent["flops"] += flops
         self.spent["compute_s"] += duration

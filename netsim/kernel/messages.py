@@ -1,7 +1,5 @@
 """What nodes send each other, and the requests that await an answer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,27 +1,23 @@
 """One node's view of the world in the event engine: everything that a protocol can do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import inf
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from simpy import Event
+lazy import torch
 
 from netsim.core.errors import RunError
-from netsim.core.lazy import torch
 from netsim.kernel.clock import CLOSING, cancel
 from netsim.kernel.deferred import Merged, Trained, Weights
 from netsim.kernel.host import Host
 from netsim.kernel.messages import Call, Message
 from netsim.kernel.tasks import Shard, Shards, training_key
-
-if TYPE_CHECKING:
-    from netsim.byzantine.aggregator import Aggregator
-    from netsim.kernel.baton import Baton
+lazy from netsim.byzantine.aggregator import Aggregator
+lazy from netsim.kernel.baton import Baton
 
 _GUESSES = 4
 

@@ -1,14 +1,13 @@
 """A finished batch as tidy tables and final weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+lazy import torch
+lazy from scipy.sparse import csgraph, csr_array
 
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats
 from netsim.kernel.recorder import Recorder
 from netsim.kernel.regret import optimal_losses
@@ -209,8 +208,6 @@ def _learnt_alone(metrics: dict[str, float], world: World) -> bool:
 
 
 def _disconnection(world: World) -> list[str]:
-    from scipy.sparse import csgraph, csr_array
-
     network = world.network
     relays = ~network.attackers | (network.master is not None or world.experiment.protocol.addresses_anyone)
     kept = relays[network.src] & relays[network.dst]

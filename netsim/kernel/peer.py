@@ -1,29 +1,23 @@
 """The interface of a protocol with aligned rounds, and the receiving end of an exchange, for both engines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from netsim.byzantine.attack import Scene
 from netsim.core import draws
 from netsim.core.gathered import Gathered
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids, Spread
+from netsim.core.tensor import Tensor
 from netsim.kernel.tasks import LocalData
 from netsim.kernel.wire import Blob
 from netsim.kernel.world import Pairs, World
 from netsim.learning.device import upload
 from netsim.network.graph import Mask
-
-if TYPE_CHECKING:
-    from netsim.kernel.batch import Batch
-
-State = TypeVar("State")
+lazy from netsim.kernel.batch import Batch
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -35,12 +29,12 @@ class Inbox:
 
     count: Any
     """`[node]`: how many messages arrived in time, trusted or not."""
-    trusted: torch.Tensor
+    trusted: Tensor
     """The slots whose message arrived in time, is well formed and is trusted. Ignore all others."""
     models: Gathered
-    per_edge: torch.Tensor
+    per_edge: Tensor
     """The number that each neighbour sent to this node alone."""
-    degrees: Callable[[], tuple[torch.Tensor, torch.Tensor]]
+    degrees: Callable[[], tuple[Tensor, Tensor]]
     """Gives how many neighbours each node `[node, 1]`, and each of its senders, had in this round."""
     reject: Callable[[Mask], None]
     """Counts the messages of these slots as rejected, where the protocol finds them unusable."""
@@ -62,7 +56,7 @@ class Peer:
         assert self._batch.task, "this protocol sets learns = False"
         return LocalData(self._batch.task, self._worlds, self._member, self._ids)
 
-    def by_edge(self, values: Spread, name: str) -> torch.Tensor:
+    def by_edge(self, values: Spread, name: str) -> Tensor:
         """`[node, slot]`: the setting called `name`, for each edge."""
         slots = self._slots
         spread = slots.pairs.by_world(lambda world, links: by_link(world, values, name)[links], slots.links)
@@ -75,8 +69,8 @@ class Peer:
 
     async def exchange(
         self,
-        model: torch.Tensor | Blob,
-        per_edge: torch.Tensor | None = None,
+        model: Tensor | Blob,
+        per_edge: Tensor | None = None,
         *,
         quorum: int | None = None,
         deadline: float = inf,
@@ -89,11 +83,11 @@ class Peer:
         """
         raise NotImplementedError
 
-    async def compute(self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
+    async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         """Returns `update(state, *arguments)` after the time that `flops` take. Timing-only runs skip the call."""
         raise NotImplementedError
 
-    async def train_own(self, x: torch.Tensor, round: int) -> torch.Tensor:
+    async def train_own(self, x: Tensor, round: int) -> Tensor:
         """The nodes' models `[node, value]` after one training job each, and after the time that takes."""
         return await self.compute(self.data.train, x, round, flops=self.data.flops)
 
@@ -119,7 +113,7 @@ class Peer:
     def _slots(self) -> Slots:
         return Slots(self._batch, self._worlds, self._member, self._ids, filters=not self._attacks)
 
-    def _size(self, model: torch.Tensor | Blob, per_edge: torch.Tensor | None) -> float:
+    def _size(self, model: Tensor | Blob, per_edge: Tensor | None) -> float:
         payload = model.nbytes if isinstance(model, Blob) else self._batch.up.nbytes
         return payload + (0 if per_edge is None else 4) + self._batch.overhead
 
@@ -149,7 +143,7 @@ class Slots:
             heard = zip(member.tolist(), ids.tolist(), self.pairs.src.tolist(), strict=True)
             self.beta[:] = [[worlds[at].probed.get((dst, src), 0.0) for src in row] for at, dst, row in heard]
         self._bins = 4 * member[:, None] + 2 * self.pairs.from_attacker
-        self._decoded: torch.Tensor | None = None
+        self._decoded: Tensor | None = None
 
     def usable(self, round: int) -> Mask | None:
         """Whose message of this round would be taken, by the evidence before it. None stands for everyone's."""
@@ -182,9 +176,9 @@ class Slots:
         self,
         inbox: Inbox,
         round: int,
-        own: torch.Tensor,
+        own: Tensor,
         models: Gathered,
-        per_edge: torch.Tensor | None,
+        per_edge: Tensor | None,
         arrived: Mask | None,
         usable: Mask | None,
     ) -> None:
@@ -227,7 +221,7 @@ class Slots:
                     (receivers[rows][valid], self.pairs.src[rows][valid], self.beta[rows][valid])
                 )
 
-    def _decode(self, models: Gathered, round: int, taken: torch.Tensor) -> Gathered:
+    def _decode(self, models: Gathered, round: int, taken: Tensor) -> Gathered:
         """Each link encodes against what its receiver last decoded. A plain cast is the same on all of them."""
         if (wire := self._batch.up).codec and not wire.codec.differential:
             rows = models.table.flatten(0, 1)
@@ -244,7 +238,7 @@ class Slots:
         return Gathered.of(decoded)
 
 
-def _cleaned(models: Gathered, per_edge: torch.Tensor | None) -> tuple[Gathered, torch.Tensor | None, Any]:
+def _cleaned(models: Gathered, per_edge: Tensor | None) -> tuple[Gathered, Tensor | None, Any]:
     """With zeros for what is not finite in float32, since no weight cancels a NaN; and by slot, whether all was."""
     total = models.table.sum() if per_edge is None else models.table.sum() + per_edge.sum()
     if abs(total.item()) <= _LARGEST:

@@ -65,7 +65,7 @@ def _paths(world: World, src: Ids, dst: Ids) -> tuple[Ids, Ids, Ids, Ids]:
     router = Router(world.network)
     paths = [router.path(*pair, 0.0, 1, always_up=True) or () for pair in zip(src.tolist(), dst.tolist(), strict=True)]
     hops = np.array(list(map(len, paths)))
-    return src[hops > 0], dst[hops > 0], hops[hops > 0], np.array([link for path in paths for link in path], np.int64)
+    return src[hops > 0], dst[hops > 0], hops[hops > 0], np.array([*path for path in paths], np.int64)
 
 
 def _audience(world: World) -> tuple[Ids, Ids]:

@@ -1,21 +1,17 @@
 """Gathers what the nodes of the event engine report into completed rounds."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import torch
 
 from netsim.core.errors import RunError
-from netsim.core.lazy import torch
 from netsim.kernel.deferred import Weights
 from netsim.kernel.recorder import Recorder
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
-    from netsim.kernel.host import Host
+lazy from netsim.kernel.event import Run
+lazy from netsim.kernel.host import Host
 
 _MOST_POINTS = 100_000
 _LAST = 2**60  # the grid looks after everything else of its instant

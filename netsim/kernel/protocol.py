@@ -1,15 +1,11 @@
 """What a protocol is to the kernel: the base of the `[protocol]` table."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from netsim.core.settings import Choice
 from netsim.core.spread import Spread
-
-if TYPE_CHECKING:
-    from netsim.kernel.experiment import Experiment
-    from netsim.kernel.node import Node
+lazy from netsim.kernel.experiment import Experiment
+lazy from netsim.kernel.node import Node
 
 
 class Proximity(NamedTuple):

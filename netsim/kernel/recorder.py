@@ -1,15 +1,13 @@
 """The learning curves of some repetitions, for both engines."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats
 from netsim.kernel.batch import Batch
 from netsim.kernel.deferred import Weights

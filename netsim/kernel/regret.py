@@ -1,19 +1,18 @@
 """Regret against the constrained optimum in hindsight, and constraint violation, among the honest nodes."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import blake2b
 
 import numpy as np
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids
 from netsim.kernel.protocol import Proximity
 from netsim.kernel.world import World
 from netsim.learning.data.stream import LogisticStream, Vectors
 from netsim.learning.device import upload
+lazy from netsim.learning.hindsight import optimum
 
 KAPPA = "protocol.kappa"
 HELD_SAMPLE_BYTES = 2**30
@@ -51,8 +50,6 @@ class _History:
 
 def optimal_losses(world: World, problem: Proximity, rounds_done: Ids | None) -> Floats:
     """By round, the honest nodes' summed loss at the optimum, over the rounds that each of them took part in."""
-    from netsim.learning.hindsight import optimum
-
     experiment, stream, honest = world.experiment, world.experiment.data, world.honest
     assert isinstance(stream, LogisticStream)
     edges, kappa = _constraints(world, problem)

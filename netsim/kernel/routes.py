@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 import numpy as np
+lazy from scipy.sparse import csgraph, csr_array
 
 from netsim.core.spread import Ids
 from netsim.network.graph import Network
@@ -68,8 +69,6 @@ class Router:
                 self._tree.cache_clear()
 
     def _search(self, root: int, inward: bool) -> Any:
-        from scipy.sparse import csgraph
-
         graph, links = self._graphs[inward]
         if self._up is not None:
             graph.data = np.where(self._up, self._network.route_cost + _HOP, inf)[links]
@@ -78,8 +77,6 @@ class Router:
     @cached_property
     def _graphs(self) -> list[tuple[Any, Ids]]:
         """The links as a matrix and as its transpose, each with the link behind each entry."""
-        from scipy.sparse import csr_array
-
         network, graphs = self._network, []
         for rows, columns in ((network.src, network.dst), (network.dst, network.src)):
             links = np.argsort(rows, kind="stable")

@@ -1,17 +1,15 @@
 """What nodes learn: a model on a finite data set, or a linear classifier on a stream."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+lazy import torch
 
 from netsim.core import draws
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.core.spread import Floats, Ids
 from netsim.kernel.deferred import Weights
 from netsim.learning.architecture import Architecture
@@ -20,11 +18,9 @@ from netsim.learning.data.base import Federation, Rows, Samples
 from netsim.learning.data.stream import LogisticStream
 from netsim.learning.device import upload
 from netsim.learning.jobs import Job, Learner
-
-if TYPE_CHECKING:
-    from netsim.kernel.experiment import Experiment
-    from netsim.kernel.world import World
-    from netsim.network.graph import Network
+lazy from netsim.kernel.experiment import Experiment
+lazy from netsim.kernel.world import World
+lazy from netsim.network.graph import Network
 
 _STREAM_BLOCK = 2**17  # sample values drawn at once
 
@@ -102,7 +98,8 @@ class Shards:
     def joined(self, shards: Sequence[Shard]) -> Shard:
         poisoned = (shard.samples for shard in shards if shard.samples is not self.federation.samples)
         none = np.empty(0, np.int64)
-        rows, validation = (np.concatenate([none, *(shard[part] for shard in shards)]) for part in (1, 2))
+        rows = np.concatenate([none, *(shard.rows for shard in shards)])
+        validation = np.concatenate([none, *(shard.validation for shard in shards)])
         return Shard(next(poisoned, self.federation.samples), rows, validation)
 
     @cached_property

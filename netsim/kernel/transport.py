@@ -1,10 +1,8 @@
 """Single messages across the network, sharing bandwidth max-min fairly."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import inf, nextafter, prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from simpy import Event
@@ -16,9 +14,7 @@ from netsim.kernel.messages import Message
 from netsim.kernel.routes import Router
 from netsim.kernel.world import Pairs
 from netsim.network.flows import Flows
-
-if TYPE_CHECKING:
-    from netsim.kernel.event import Run
+lazy from netsim.kernel.event import Run
 
 _ENTERED_TOGETHER = 256  # routes, since the ledger takes as long over one
 _ONE = np.zeros(1, np.int64)  # where a single path starts
@@ -184,7 +180,7 @@ class Transport:
         src, dst, messages, size, dropped, arrived, payload = map(np.array, zip(*rows, strict=True))
         ledger.sent(src, messages, size, dropped)
         ledger.received(dst, arrived, payload)
-        links = [link for route in routes for link in route.links]
+        links = [*route.links for route in routes]
         ledger.carried(links, messages.repeat(hops), size.repeat(hops), dropped.repeat(hops))
         for route in routes:
             route.messages = route.dropped = route.arrived = 0

@@ -1,7 +1,5 @@
 """The event engine's record of one round's exchange, and the sending of many nodes' messages in one step."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any

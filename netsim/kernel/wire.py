@@ -1,11 +1,10 @@
 """How large a model is on the wire, and what its receiver gets of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
+lazy import torch
+
 from netsim.core import draws
-from netsim.core.lazy import torch
 from netsim.kernel.tasks import Task
 from netsim.learning.compression import Compression
 

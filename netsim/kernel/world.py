@@ -1,7 +1,5 @@
 """One repetition, ready to run, and the addresses and evidence of the messages in it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -60,7 +58,7 @@ class Pairs:
         if self.member is None:
             return [slice(None)]
         first = np.searchsorted(self.member, np.arange(len(self.worlds) + 1)).tolist()
-        return list(map(slice, first[:-1], first[1:]))
+        return list(map(slice, first[:-1], first[1:], strict=True))
 
     def by_world(self, function: Callable[..., Any], *arrays: Any) -> Any:
         """`function(world, *arrays)` on each world's rows of the arrays, joined."""

@@ -1,19 +1,19 @@
 """A model's layout as one flat vector, which is what nodes send, average and train."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import product
-from typing import TYPE_CHECKING
+
+lazy import torch
 
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.learning.device import seeded, side_by_side
 from netsim.learning.models import Model, Shape
-
-if TYPE_CHECKING:
-    from netsim.learning.training.passes import Passes
+lazy from netsim.learning.training.layers import Chain
+lazy from netsim.learning.training.mapped import Mapped
+lazy from netsim.learning.training.passes import Passes
+lazy from netsim.learning.training.stack import Stack
+lazy from netsim.learning.training.tracing import chain_of
 
 _PASS_ROWS = 512  # in one pass of evaluation
 
@@ -47,10 +47,6 @@ class Architecture:
 
     @cached_property
     def passes(self) -> Passes:
-        from netsim.learning.training.layers import Chain
-        from netsim.learning.training.mapped import Mapped
-        from netsim.learning.training.tracing import chain_of
-
         return Chain(self, chain) if (chain := chain_of(self)) else Mapped(self)
 
     @cached_property
@@ -86,8 +82,6 @@ class Architecture:
 
     def logits(self, weights: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         """`[model, row, class]` in eval mode, for `weights` `[model, size]` on the same rows `x`."""
-        from netsim.learning.training.stack import Stack
-
         logits = x.new_empty(len(weights), len(x), self.classes)
 
         def fill(part: tuple[slice, slice]) -> None:

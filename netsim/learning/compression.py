@@ -1,14 +1,12 @@
 """Lossy encodings of a vector on the wire: the `[compression]` table."""
 
-from __future__ import annotations
-
 from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
+lazy import torch
 
 from netsim.core import draws
-from netsim.core.lazy import torch
 from netsim.core.settings import Choice, Count
 
 _CHUNK = 2**17  # values that stay in a core's cache

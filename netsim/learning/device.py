@@ -1,22 +1,17 @@
 """Where tensors live, at what precision, and how much work is stacked at once."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from threading import Barrier
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import NDArray
+lazy import torch
 
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
-
-Chunk = TypeVar("Chunk")
-Result = TypeVar("Result")
 
 _CACHE_BYTES = 8 * 2**20
 _LARGE_PRODUCT = 2**21  # multiplications, from which oneDNN repays its setup
@@ -98,7 +93,9 @@ def workers(device: torch.device) -> int:
     return torch.get_num_threads() if device.type == "cpu" else 1
 
 
-def side_by_side(work: Callable[[Chunk], Result], chunks: Sequence[Chunk], threads: int) -> Iterator[Result]:
+def side_by_side[Chunk, Result](
+    work: Callable[[Chunk], Result], chunks: Sequence[Chunk], threads: int
+) -> Iterator[Result]:
     """`work` on each chunk, in order, at full precision and outside autograd. Several threads get a core each."""
     _keep_freed_memory()
     work = torch.no_grad()(work)

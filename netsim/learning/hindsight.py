@@ -134,7 +134,7 @@ class _Cones:
         self.stiffness *= factor
         self.shifts /= factor
 
-    def only(self, chosen: NDArray[np.bool_]) -> "_Cones":
+    def only(self, chosen: NDArray[np.bool_]) -> _Cones:
         return _Cones(self.rows[chosen], self.bounds[chosen], self.shifts[chosen], self.stiffness)
 
 

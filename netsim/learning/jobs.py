@@ -1,12 +1,10 @@
 """A unit of local training, and what any learning rule offers the kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from netsim.core.lazy import torch
+from netsim.core.tensor import Tensor
 from netsim.learning.data.base import Rows, Samples
 
 
@@ -14,7 +12,7 @@ from netsim.learning.data.base import Rows, Samples
 class Job:
     """One node's local training. Its result depends on these fields alone, never on the jobs beside it."""
 
-    weights: torch.Tensor  # flat, in the architecture's layout; jobs that start alike share the tensor
+    weights: Tensor  # flat, in the architecture's layout; jobs that start alike share the tensor
     samples: Samples
     rows: Rows  # may be empty, which leaves the weights as they are
     validation: Rows  # for early stopping
@@ -23,7 +21,7 @@ class Job:
 
 
 class Fitted(NamedTuple):
-    weights: torch.Tensor  # [job, weight]
+    weights: Tensor  # [job, weight]
     flops: Sequence[float]  # what each job cost its node
 
 
@@ -39,5 +37,5 @@ class Learner(Protocol):
 
     def fit(self, jobs: Sequence[Job]) -> Fitted: ...
 
-    def fit_sum(self, jobs: Sequence[Job], shares: Sequence[float]) -> torch.Tensor:
+    def fit_sum(self, jobs: Sequence[Job], shares: Sequence[float]) -> Tensor:
         """`shares @ fit(jobs).weights` for shares that add up to 1, without holding every result."""

@@ -1,14 +1,11 @@
 """Accuracy, cross-entropy and AUC of many models on many groups of rows at once."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-
-from netsim.core.lazy import torch
+lazy import torch
 
 Floats = NDArray[np.float64]
 

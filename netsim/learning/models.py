@@ -1,7 +1,5 @@
 """The networks that nodes train: the `[model]` table."""
 
-from __future__ import annotations
-
 import copy
 import math
 import re
@@ -15,9 +13,9 @@ from pkgutil import resolve_name
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer, PlainValidator
+lazy import torch
 
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.core.settings import Choice
 
 Shape = tuple[int, ...]

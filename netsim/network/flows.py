@@ -8,11 +8,9 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 from itertools import count
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from netsim.network.maxmin import Claim, MaxMin
-
-T = TypeVar("T")
 
 
 def _discard(ranking: list[Any], *key: float) -> None:
@@ -20,7 +18,7 @@ def _discard(ranking: list[Any], *key: float) -> None:
     del ranking[0 if ranking[0][:2] == key else bisect_left(ranking, key)]
 
 
-class Flow(Claim, Generic[T]):
+class Flow[T](Claim):
     """One transfer. It ends when its meter reads `end`; without a meter, `end` is the bytes left."""
 
     __slots__ = ("end", "meter", "token")
@@ -31,7 +29,7 @@ class Flow(Claim, Generic[T]):
         self.meter: _Meter[T] | None = None
 
 
-class _Meter(Generic[T]):
+class _Meter[T]:
     __slots__ = ("due", "flows", "index", "rate", "reading", "since")
 
     def __init__(self, index: int, now: float, rate: float) -> None:
@@ -47,7 +45,7 @@ class _Meter(Generic[T]):
         return self.since + (reading - self.reading) / self.rate
 
 
-class Flows(Generic[T]):
+class Flows[T]:
     """The transfers in progress over resources whose `capacity`, in bytes a second, is looked up by index.
 
     Calls come in time order. Rates are recomputed only when needed, so the changes of one instant cost one pass.

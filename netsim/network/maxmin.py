@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from math import inf
 from operator import attrgetter
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 _ONE = 2.0**160  # a byte a second in fixed point, which resolves 1e-30 of it as finely as a float does
 _FEW = 4  # the most claims on an untracked resource
@@ -67,7 +67,7 @@ class Resource:
         self.hosts: dict[Resource, dict[Any, None]] = {}  # the members, by where they are guests
         self.queued: float = inf  # the level at which the solver will look at it
 
-    def ranked(self) -> list["Resource"]:
+    def ranked(self) -> list[Resource]:
         if self.stale:
             self.ranking.sort(key=_RANK)
             self.stale = False
@@ -80,14 +80,14 @@ class Resource:
         elif ceiling < inf:
             heappush(self.caps, (ceiling, claim.number, claim))
 
-    def admit(self, claim: Claim, home: "Resource") -> None:
+    def admit(self, claim: Claim, home: Resource) -> None:
         if home not in self.guests:
             self.guests[home] = home.hosts[self] = {}
             insort(self.ranked(), home, key=_RANK)
         self.guests[home][claim] = None
         self.room -= home.level
 
-    def dismiss(self, claim: Claim, home: "Resource") -> None:
+    def dismiss(self, claim: Claim, home: Resource) -> None:
         del self.guests[home][claim]
         self.room += home.level
         if not self.guests[home]:
@@ -106,10 +106,7 @@ class Resource:
         return room // sharers
 
 
-C = TypeVar("C", bound=Claim)
-
-
-class MaxMin(Generic[C]):
+class MaxMin[C: Claim]:
     """After `solve`, each claim's fair rate is `claim.bottleneck.rate`."""
 
     def __init__(self, capacity: Sequence[float]) -> None:

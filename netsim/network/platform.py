@@ -1,7 +1,6 @@
 """The tables that describe the network, and the making of each repetition's `Network` from them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from typing import Annotated, Any, NamedTuple, Self
 
 import networkx as nx
@@ -147,7 +146,7 @@ class Platform(Settings):
         size = self.topology.size
         hub = master and self.master.node is None and isinstance(self.topology, Star | Complete)
         edges = [] if hub and isinstance(self.topology, Star) else list(graph.edges(data=True))
-        pairs = np.fromiter(chain.from_iterable(edge[:2] for edge in edges), np.int64, 2 * len(edges)).reshape(-1, 2)
+        pairs = np.fromiter((*edge[:2] for edge in edges), np.int64, 2 * len(edges)).reshape(-1, 2)
         given = np.array([[edge[2].get(name, np.nan) for edge in edges] for name in ("latency", "bandwidth")], float)
         proper = pairs[:, 0] != pairs[:, 1]
         pairs, given = pairs[proper], given[:, proper]

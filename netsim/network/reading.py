@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import AfterValidator
 
@@ -17,7 +17,6 @@ from netsim.core.errors import InputError
 from netsim.core.tables import MAX_BYTES
 from netsim.core.units import Unit
 
-T = TypeVar("T")
 Row = tuple[int, list[str]]  # a line's number and cells
 
 _FAILED_FORMULA = r"#(DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!|N/A\b)"  # these would pass as comments
@@ -31,7 +30,7 @@ def unit_of(dimension: Unit) -> AfterValidator:
     return AfterValidator(check)
 
 
-def read_once(reader: Callable[[Any], T], source: Any, path: Path) -> T:
+def read_once[T](reader: Callable[[Any], T], source: Any, path: Path) -> T:
     """`reader(source)`, which runs again only if the file has changed."""
     try:
         status = path.stat()
@@ -109,5 +108,5 @@ def folded(name: str) -> str:
 def number_in(cell: Any) -> float | None:
     try:
         return float(cell)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, PlainSerializer, PlainValidator
 
 from netsim.core.units import TIME, Time
-
-T = TypeVar("T")
 
 
 def _long_enough(seconds: float) -> float:
@@ -54,7 +52,7 @@ Period = Annotated[
 ]
 
 
-def remembered(of_step: Callable[[int], T], size: int) -> Callable[[int], T]:
+def remembered[T](of_step: Callable[[int], T], size: int) -> Callable[[int], T]:
     """Keeps the latest results, which take `size` bytes each: about 1 MB of them, and at least four."""
     return lru_cache(min(max(2**20 // (size + 1), 4), 256))(of_step)
 

@@ -359,7 +359,7 @@ class Written(Topology):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        used = {node for edge in self.edges for node in edge[:2]}
+        used = {*edge[:2] for edge in self.edges}
         last = max(used, default=0)
         if self.nodes is None and len(used) <= last:
             unused = min(set(range(last + 1)) - used)
@@ -373,7 +373,7 @@ class Written(Topology):
 
     @property
     def size(self) -> int:
-        return self.nodes or 1 + max(node for edge in self.edges for node in edge[:2])
+        return self.nodes or 1 + max(*edge[:2] for edge in self.edges)
 
     def links(self) -> float:
         return len(self.edges) * (1 if self.directed else 2)

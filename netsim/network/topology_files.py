@@ -94,7 +94,7 @@ def _plain_edges(rows: list[Row], columns: list[str]) -> list[Edge]:
         if rest and rest[0].startswith("{"):
             try:
                 edges.append((u, v, dict(ast.literal_eval(rest[0])) if rest[0] != "{}" else {}))
-            except (SyntaxError, TypeError, ValueError):
+            except SyntaxError, TypeError, ValueError:
                 raise ValueError(f"line {number}: {rest[0][:60]!r} is not a dictionary of plain values") from None
             continue
         if len(rest) > 1:  # joins a number and its unit

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 
 import networkx as nx
 import numpy as np
+lazy import pandas as pd
 
 from netsim.core.settings import InputPath, written
 from netsim.core.spread import Floats, Ids
@@ -28,7 +29,7 @@ _COLUMNS = {
     "dst": ("dst", "dest", "destination", "target", "to", "receiver", "j"),
     "rssi": ("rssi", "mean_rssi", "rssi_dbm"),
 }
-_HEADINGS = [name for names in _COLUMNS.values() for name in names]
+_HEADINGS = [*names for names in _COLUMNS.values()]
 
 Refuse = Callable[[int, str, str], Exception]  # row, column, cause
 
@@ -66,8 +67,6 @@ def _require(valid: Any, refuse: Refuse, column: str, cause: str) -> None:
 
 def _dates(cells: Any) -> Floats:
     """Seconds from 1970, or NaN. A date with no offset is in UTC."""
-    import pandas as pd
-
     cells = pd.Series(cells, dtype="string")
     cells = cells.where(cells.str.match(r"\d{4}-\d\d-\d\d"))  # pandas would take "now", and a number as a year
     # pandas 2 gives a date with no offset that of the date before it.
@@ -83,8 +82,6 @@ def _like_spreadsheet_dates(times: Floats) -> bool:
 
 def _number_nodes(src: Any, dst: Any, refuse: Refuse, columns: tuple[str, str]) -> tuple[list[str], Ids]:
     """The node names in numerical or else alphabetical order, and `[2, row]` places among them."""
-    import pandas as pd
-
     codes, found = pd.factorize(np.concatenate([src, dst]))
     names = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", name) for name in found]
     numeric = np.array([name.removeprefix("-").isdecimal() and len(name) < 100 for name in names])

@@ -1,16 +1,12 @@
 """A trace in Chrome's Trace Event Format, which Perfetto opens."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from netsim.core.errors import InputError
-
-if TYPE_CHECKING:
-    from netsim.kernel.trace import Trace
+lazy from netsim.kernel.trace import Trace
 
 Event = dict[str, Any]
 
@@ -53,8 +49,6 @@ def chrome_trace(trace: Trace) -> dict[str, Any]:
 
 def read_opening(path: Path) -> Trace:
     """The start of a written trace, without parsing the rest. It is `complete` if nothing was left unread."""
-    from netsim.kernel.trace import Trace
-
     try:
         with path.open(encoding="utf-8") as file:
             text = file.read(_OPENING)
@@ -68,7 +62,7 @@ def read_opening(path: Path) -> Trace:
             elif "to" in about:
                 end, arrived = about["until"] / 1e6, event["ph"] == "s"
                 trace.messages.append((node, about["to"], start, end, about["bytes"], about["round"], arrived))
-    except (OSError, ValueError, LookupError, TypeError):
+    except OSError, ValueError, LookupError, TypeError:
         raise InputError(f"{path} is damaged, or was not written by netsim") from None
     return trace
 

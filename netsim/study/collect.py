@@ -1,7 +1,5 @@
 """Gathers the stored parts into a folder's tables, weights and summary."""
 
-from __future__ import annotations
-
 import json
 import platform
 import shutil

@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
 from secrets import token_bytes
@@ -11,8 +10,8 @@ from typing import Any
 from weakref import ReferenceType
 
 import cloudpickle
+lazy import torch
 
-from netsim.core.lazy import torch
 from netsim.study.imports import imported_by
 
 _LIBRARIES = ("netsim", "pydantic", "torch")
@@ -49,8 +48,6 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(thing, type) and not _is_imported(thing):
             members = [(name, member) for name, member in vars(thing).items() if _is_own(name, member)]
             return _listed(thing.__qualname__, thing.__bases__, members)
-        if isinstance(thing, cached_property):  # it holds a lock
-            return _listed(thing.func)
         if isinstance(thing, torch.nn.Module):  # some refuse to be pickled
             return _listed(type(thing), vars(thing))
         if isinstance(thing, ReferenceType):  # as in a recurrent layer
@@ -82,5 +79,6 @@ def _listed(*parts: object) -> Any:
 
 def _is_own(name: str, member: object) -> bool:
     """Whether the user wrote this into a class, and not Python or pydantic."""
-    added = name == "_abc_impl" or (name.startswith("__") and name != "__private_attributes__")
-    return isinstance(member, FunctionType) or not added
+    if name in ("_abc_impl", "__annotate_func__"):
+        return False
+    return isinstance(member, FunctionType) or not name.startswith("__") or name == "__private_attributes__"

@@ -1,7 +1,5 @@
 """The folder of a run or a sweep: its names, and who may write to it."""
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile
@@ -12,6 +10,8 @@ from hashlib import blake2b
 from itertools import count
 from pathlib import Path
 from typing import Any
+
+lazy from filelock import FileLock, Timeout
 
 from netsim.core import files
 from netsim.core.errors import InputError, RunError
@@ -42,7 +42,7 @@ def read_json(path: Path) -> dict[str, Any]:
         version = int(content["format"])
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except ValueError, LookupError, TypeError, RecursionError:
         raise InputError(f"{path} is damaged, or was not written by netsim") from None
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this netsim reads up to format {FORMAT}; upgrade netsim")
@@ -61,7 +61,7 @@ def check(folder: Path, command: str, resuming: bool = False) -> None:
     except OSError as error:
         raise InputError(f"cannot write to the output folder {folder}: {error.strerror}") from None
     if not (folder / OPTIONS).exists():
-        if taken := [path for name in (*_WRITTEN, "*.parquet") for path in folder.glob(name)]:
+        if taken := [*folder.glob(name) for name in (*_WRITTEN, "*.parquet")]:
             raise InputError(f"{taken[0]} exists and is not from an unfinished run or a sweep; choose another --out")
     elif (holds := read_json(folder / OPTIONS).get("command")) != command:
         raise InputError(f"{folder} holds a {holds}, not a {command}; choose another --out")
@@ -96,8 +96,6 @@ def fresh(name: str) -> Path:
 @contextmanager
 def held(folder: Path, tell: Callable[[str], None]) -> Iterator[None]:
     """The sole right to write to a folder. Another writer waits, and a killed one loses its hold."""
-    from filelock import FileLock, Timeout
-
     lock = FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,7 @@ class Grid:
         self._axes = [_axis(key, entries) for key, entries in table.items()]
         if len(self) > MAX_POINTS:
             raise ValueError("", f"{len(self):,} points are over the limit of {MAX_POINTS:,}")
-        keys = [key for axis in self._axes for key in {key for point in axis for key in point.changes}]
+        keys = [key for axis in self._axes for key in {*point.changes for point in axis}]
         if len(set(keys)) < len(keys):
             raise ValueError(twice := max(keys, key=keys.count), f"{twice} is swept twice")
 

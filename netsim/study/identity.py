@@ -1,7 +1,5 @@
 """What a stored result depends on, as one digest, so that a stale one is never reused."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +15,7 @@ from netsim.learning.data import Dataset
 from netsim.learning.models import Factory, Python
 from netsim.study.imports import imported_by, local_files, package_files
 from netsim.study.plugins import PREFIX, Plugin
+lazy from netsim.study.fingerprint import fingerprint
 
 _imported: dict[str, tuple[object, bytes]] = {}  # by module: its spec, which a reload renews, and its file's digest
 
@@ -29,7 +28,7 @@ def digest(*parts: bytes) -> str:
 def release() -> str:
     """netsim's version, and the code that computes and packs results, which a checkout can change by itself."""
     packages = ("byzantine", "core", "kernel", "learning", "network", "protocols")
-    sources = [path for name in packages for path in sorted((Path(netsim.__file__).parent / name).rglob("*.py"))]
+    sources = [*sorted((Path(netsim.__file__).parent / name).rglob("*.py")) for name in packages]
     sources.append(Path(__file__).with_name("parts.py"))
     return f"{netsim.__version__}+{digest(*(path.read_bytes() for path in sources))}"
 
@@ -39,7 +38,7 @@ class Identities:
 
     def __init__(self, plugins: Sequence[Plugin]) -> None:
         codes = [plugin.code for plugin in plugins]
-        self._plugins = digest(*codes, _sources({}, (name for code in codes for name in imported_by(code))))
+        self._plugins = digest(*codes, _sources({}, (*imported_by(code) for code in codes)))
         self._objects: dict[int, tuple[object, bytes]] = {}  # holding an object keeps its id from reuse
         self._package = cache(lambda name: _sources(package_files(name)))
 
@@ -66,8 +65,6 @@ class Identities:
                 yield from self._outside(part)
 
     def _object(self, thing: object) -> bytes:
-        from netsim.study.fingerprint import fingerprint
-
         if id(thing) not in self._objects:
             content, modules, imports = fingerprint(thing)
             self._objects[id(thing)] = thing, content + _sources(modules, imports)

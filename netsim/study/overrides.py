@@ -31,7 +31,7 @@ def _value(text: str) -> Any:
         return float(text)
     try:
         (value,) = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}").values()
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return ShellText(text)
     if hasattr(value, "isoformat"):  # TOML reads a name such as 2024-01-01 as a date
         return ShellText(text)
@@ -95,7 +95,7 @@ def _shared(table: Table, family: type[Choice] | None, kind: Any) -> Table:
     except ValueError:
         return table
     dropped = {"kind"} | ({"path", "nodes"} if "path" in known and "kind" in table else set())
-    unheard_of = table.keys() - {name for each in family.kinds.values() for name in each.model_fields}
+    unheard_of = table.keys() - {*each.model_fields for each in family.kinds.values()}
     return {key: value for key, value in table.items() if key in known - dropped or key in unheard_of}
 
 

@@ -1,7 +1,5 @@
 """The result of some repetitions of one arm, as one file: the unit that is stored, resumed and sent back by workers."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Container, Sequence
@@ -56,7 +54,7 @@ def joined(pieces: Sequence[Columns]) -> Columns:
     """One below the other. A column that a piece lacks is NaN there."""
     if len(pieces) == 1:
         return pieces[0]
-    names = dict.fromkeys(name for piece in pieces for name in piece)
+    names = dict.fromkeys(*piece for piece in pieces)
     return {
         name: np.concatenate([each[name] if name in each else each["repetition"] * np.nan for each in pieces])
         for name in names
@@ -134,7 +132,7 @@ class Store:
 
     def missing(self, identity: str, repetitions: int, batch: int) -> list[range]:
         """Spans to compute. They end at multiples of `batch`, so that a resumed run stacks as an unbroken one does."""
-        held = {number for part in self.parts(identity, repetitions) for number in part.used}
+        held = {*part.used for part in self.parts(identity, repetitions)}
         spans: list[range] = []
         for number in range(repetitions):
             if number not in held:

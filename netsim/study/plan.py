@@ -1,7 +1,5 @@
 """Everything that a run or a sweep will compute, checked before any of it starts."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -50,7 +48,7 @@ class Plan:
         self.scenario, self.options = scenario, options
         self._sizer, self._identities = Sizer(options.timing_only, local_workers), Identities(scenario.plugins)
         self.points = [(point, [self._case(arm, point) for arm in scenario.arm_names]) for point in points]
-        self.cases = [case for _, cases in self.points for case in cases]
+        self.cases = [*cases for _, cases in self.points]
 
     @staticmethod
     def name(point: Point, cases: list[Case]) -> str:

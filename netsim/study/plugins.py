@@ -23,7 +23,7 @@ class Plugin:
     code: bytes
 
     @classmethod
-    def read(cls, path: Path) -> "Plugin":
+    def read(cls, path: Path) -> Plugin:
         if path.suffix != ".py" or not path.is_file():
             raise InputError(f"plugins: {path} is not a Python file")
         return cls(path, path.read_bytes())

@@ -1,13 +1,14 @@
 """Progress on standard error: a bar on a terminal, otherwise plain lines."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from math import isnan
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self
+
+lazy from rich import progress
+lazy from rich.console import Console
 
 from netsim.core.text import printable
 from netsim.kernel.batch import Watcher
@@ -37,9 +38,6 @@ class Progress:
     def start(self, work: list[int], folder: Path) -> None:
         self._units, self._folder = len(work), folder
         if self._shown and sys.stderr.isatty():
-            from rich import progress
-            from rich.console import Console
-
             label = progress.TextColumn("{task.description}", markup=False)
             columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), label)
             self._bar = progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)

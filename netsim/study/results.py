@@ -1,24 +1,22 @@
 """A stored run or sweep, as pandas tables."""
 
-from __future__ import annotations
-
 import json
 import tomllib
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+lazy import pandas as pd
+lazy from safetensors.numpy import load_file
 
 from netsim.core.errors import InputError
 from netsim.core.settings import unknown
 from netsim.study import folder as names
 from netsim.study.grid import shown
 from netsim.study.parts import stored_weights
-
-if TYPE_CHECKING:
-    import pandas as pd
+lazy from netsim.study.report.page import write_report
 
 
 class Results:
@@ -45,11 +43,11 @@ class Results:
     @cached_property
     def keys(self) -> list[str]:
         """The swept keys."""
-        return list(dict.fromkeys(key for point in self.points for key in point["values"]))
+        return list(dict.fromkeys(*point["values"] for point in self.points))
 
     @property
     def arms(self) -> list[str]:
-        return list(dict.fromkeys(arm for point in self.points for arm in point["arms"]))
+        return list(dict.fromkeys(*point["arms"] for point in self.points))
 
     @property
     def failures(self) -> list[dict[str, Any]]:
@@ -86,8 +84,6 @@ class Results:
 
     def table(self, name: str, columns: list[str] | None = None, filters: Any = None) -> pd.DataFrame:
         """One of the tables above; empty if the run has none. `columns` and `filters` are those of `read_parquet`."""
-        import pandas as pd
-
         if name not in (known := (*names.TABLES, "settings")):
             raise InputError(unknown("table", name, known))
         path, swept = self.folder / f"{name}.parquet", "points" in self.summary
@@ -105,8 +101,6 @@ class Results:
 
     def compare(self) -> pd.DataFrame:
         """A row for each arm and point, with each metric's mean and, as `<metric>_ci95`, its 95% half-width."""
-        import pandas as pd
-
         rows = []
         for point in self.points:
             for arm, entry in point["arms"].items():
@@ -124,8 +118,6 @@ class Results:
 
     def weights(self, arm: str | None = None, repetition: int = 0, point: int = 0) -> dict[str, np.ndarray]:
         """The final weights, by their names in the model's `state_dict`."""
-        from safetensors.numpy import load_file
-
         stored, arm = self._stored(arm, point)
         if (path := self.folder / "weights" / names.slug(arm) / f"{repetition:d}.safetensors").exists():
             return load_file(path)
@@ -142,8 +134,6 @@ class Results:
 
     def report(self) -> Path:
         """Draws the figures, the tables and report.html, whose path it returns."""
-        from netsim.study.report.page import write_report
-
         return write_report([self], self.folder)
 
     @cached_property
@@ -177,8 +167,6 @@ class Results:
 
     @cached_property
     def _values(self) -> pd.DataFrame:
-        import pandas as pd
-
         rows = [[*(shown(point["values"].get(key)) for key in self.keys), point["point"]] for point in self.points]
         return pd.DataFrame(rows, columns=[*self.keys, "point"])
 

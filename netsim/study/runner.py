@@ -1,7 +1,5 @@
 """Runs a scenario or its sweep into a folder."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Iterable
@@ -24,6 +22,9 @@ from netsim.study.progress import Progress
 from netsim.study.results import Results, open_results, trace_path
 from netsim.study.scenario import BASE, Changes, Given, Scenario, load
 from netsim.study.workers import Compute, workers
+lazy from netsim.kernel.engines import trace
+lazy from netsim.study.chrome import chrome_trace
+lazy from netsim.study.report.page import write_report
 
 
 def run(
@@ -91,8 +92,6 @@ def sweep(
 
 def report(*folders: str | PathLike[str], out: str | Path | None = None) -> Path:
     """Draws the report of one folder into it, or that of several into a new folder. Returns report.html."""
-    from netsim.study.report.page import write_report
-
     if not folders:
         raise InputError("name the folder of a run or a sweep to report on")
     results = [open_results(folder) for folder in folders]
@@ -205,9 +204,6 @@ class _Job:
         return entry | ({"error": "\n".join(errors)} if errors else {})
 
     def _trace(self, path: Path, point: Point, arm: str, device: str) -> None:
-        from netsim.kernel.engines import trace
-        from netsim.study.chrome import chrome_trace
-
         events = trace(self._scenario.experiment(arm, point), choose_device(device))
         if not events.complete:
             self._progress.tell(f"the trace of arm {arm!r} holds only the start of its first repetition")

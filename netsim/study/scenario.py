@@ -1,7 +1,5 @@
 """A scenario: one base experiment, its arms, and perhaps a sweep."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

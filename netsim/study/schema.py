@@ -15,7 +15,7 @@ from netsim.study.scenario import Study
 
 
 def json_schema() -> dict[str, Any]:
-    kinds: list[Any] = [kind for family in Choice.families.values() for kind in family.kinds.values()]
+    kinds: list[Any] = [*family.kinds.values() for family in Choice.families.values()]
     references, schema = models_json_schema([(model, "validation") for model in [*kinds, Experiment, Study]])
     definitions = schema["$defs"]
 

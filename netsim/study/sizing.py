@@ -1,7 +1,5 @@
 """How large an arm is: whether it fits in memory, and how many of its repetitions run together."""
 
-from __future__ import annotations
-
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -9,9 +7,9 @@ from math import ceil
 from pathlib import Path
 
 import psutil
+lazy import torch
 
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.core.units import SIZE
 from netsim.kernel.experiment import Experiment
 from netsim.kernel.regret import HELD_SAMPLE_BYTES

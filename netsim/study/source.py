@@ -37,7 +37,7 @@ class Source:
     text: str = ""
 
     @classmethod
-    def read(cls, name: str | Path) -> "Source":
+    def read(cls, name: str | Path) -> Source:
         """A file, or the name of a shipped scenario."""
         path = Path(name).expanduser()
         try:

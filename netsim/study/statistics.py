@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import stdtrit
 
 
 def half_width(deviation: Any, count: Any) -> Any:
     """Of Student's 95% interval for a mean, from the sample deviation; NaN for fewer than two values."""
-    from scipy.special import stdtrit
-
     with np.errstate(invalid="ignore", divide="ignore"):
         return stdtrit(count - 1, 0.975) * deviation / np.sqrt(count)
 

@@ -1,7 +1,5 @@
 """Where repetitions are computed: in this process, in a local pool, or on a Dask cluster."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading
@@ -13,6 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any
+
+lazy import cloudpickle
+lazy import loky
+lazy from distributed import Client
 
 from netsim.core.errors import InputError, RunError
 from netsim.kernel.batch import Watcher
@@ -86,8 +88,6 @@ def workers(
 def _farmed(
     pool: _Processes | _Cluster, units: Iterator[Unit], plugins: list[Plugin]
 ) -> Iterator[tuple[Unit, Outcome]]:
-    import cloudpickle
-
     running: dict[Future[Outcome], tuple[Unit, int, bool]] = {}
     free, done = deque(range(pool.slots)), list[tuple[Unit, Outcome]]()
 
@@ -121,8 +121,6 @@ def _farmed(
 
 
 def _remote(release: str, plugins: list[Plugin], unit: bytes) -> Outcome:
-    import cloudpickle
-
     if release != identity.release():
         return RunError(f"a worker has netsim {identity.release()}, not {release}; install the same on all")
     for plugin in plugins:
@@ -138,8 +136,6 @@ class _Processes:
         self._executors: dict[int, Any] = {}
 
     def submit(self, slot: int, *call: Any) -> Future[Outcome]:
-        import loky
-
         if slot in self._executors:
             try:
                 return self._executors[slot].submit(*call)
@@ -169,8 +165,6 @@ def _serve(parent: int) -> None:
 class _Cluster:
     def __init__(self, address: str) -> None:
         try:
-            from distributed import Client
-
             self._client = Client(address, timeout=10, set_as_default=False)
         except ImportError:
             raise InputError('--scheduler needs Dask: install netsim with its "cluster" extra') from None

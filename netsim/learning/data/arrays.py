@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import PlainValidator
+lazy import pandas as pd
 
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath
@@ -61,8 +62,6 @@ def _snapshot(given: Any) -> Snapshot:
         given = (given.float() if str(given.dtype) == "torch.bfloat16" else given).numpy(force=True)
     values = np.array(given, order="C")
     if values.dtype.kind in "OUM":  # as pandas gives for text, dates and columns of mixed types
-        import pandas as pd
-
         if len(missing := np.argwhere(pd.isna(np.array(given, object)))):  # or "nan" would be a class of its own
             raise ValueError(f"the value at {missing[0].tolist()} is missing")
         values = values.astype(str) if values.dtype.kind == "M" else np.array(values.tolist())

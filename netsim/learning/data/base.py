@@ -1,15 +1,13 @@
 """What every data kind provides: the `[data]` table."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from netsim.core.lazy import torch
 from netsim.core.settings import Choice
+from netsim.core.tensor import Tensor
 
 Rows = NDArray[np.int64]
 
@@ -22,8 +20,8 @@ class Data(Choice, family="data", default="digits"):
 class Samples:
     """All rows of a data set, training and test alike, on one device. Never changed in place."""
 
-    x: torch.Tensor  # float32 [row, feature] or [row, channel, height, width]
-    y: torch.Tensor  # int64 [row]
+    x: Tensor  # float32 [row, feature] or [row, channel, height, width]
+    y: Tensor  # int64 [row]
     classes: int
     row_bytes: int  # the size of one raw row with its label, were it sent over the network
 

@@ -1,17 +1,15 @@
 """A finite data set: loaded once in a process, then split and divided anew in each repetition."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field, model_validator
+lazy import torch
 
 from netsim.core.draws import generator, root
 from netsim.core.errors import InputError
-from netsim.core.lazy import torch
 from netsim.core.settings import Count
 from netsim.learning.data import partition
 from netsim.learning.data.base import Data, Federation, Rows

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import ClassVar, Literal
 
 import numpy as np
+lazy from torchvision import datasets
 
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath
@@ -73,8 +74,6 @@ class Distributed(Dataset):
         )
 
     def _download(self, cache: Path) -> None:
-        from torchvision import datasets
-
         try:
             cache.mkdir(parents=True, exist_ok=True)
             # Only whole files enter the cache, whatever interrupts this and however many workers do it.

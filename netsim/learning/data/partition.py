@@ -8,7 +8,7 @@ from netsim.learning.data.base import Rows
 def dirichlet(labels: Rows, nodes: int, alpha: float, random: np.random.Generator) -> Rows:
     """Cuts each class by its own Dirichlet shares. Nothing is redrawn, so a node may get no rows."""
     owners = np.empty_like(labels)
-    for members in collect(np.arange(len(labels)), labels, labels.max() + 1):
+    for members in collect(np.arange(len(labels)), labels, int(labels.max()) + 1):
         ends = random.dirichlet(np.full(nodes, alpha)).cumsum()
         owners[members] = ends[:-1].searchsorted((np.arange(len(members)) + 0.5) / len(members), "right")
     return owners

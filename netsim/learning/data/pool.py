@@ -1,14 +1,13 @@
 """A data set's rows in one checked form, whichever kind they came from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+lazy import torch
 
-from netsim.core.lazy import torch
+from netsim.core.tensor import Device, Tensor
 from netsim.learning.data.base import Rows, Samples
 
 MAX_VALUES = 10**9
@@ -41,7 +40,7 @@ class Pool:
     groups: Rows | None  # indices into `group_values`
     group_values: Array
     white: int
-    _placed: dict[torch.device, Samples] = field(default_factory=dict)
+    _placed: dict[Device, Samples] = field(default_factory=dict)
 
     @classmethod
     def check(cls, loaded: Loaded) -> Pool:
@@ -69,21 +68,21 @@ class Pool:
         x = np.ascontiguousarray(np.concatenate(xs))
         return cls(x, y, classes, len(y) - len(xs[0]), groups, values, loaded.white)
 
-    def samples(self, device: torch.device) -> Samples:
+    def samples(self, device: Device) -> Samples:
         """The rows with pixels in [0, 1]. Every call for one device gives the same object."""
         if device not in self._placed:
             x = torch.from_numpy(self.x).to(device).float()
             self._placed[device] = self._place(x.div_(self.white) if self.x.dtype == np.uint8 else x, device)
         return self._placed[device]
 
-    def standardised(self, train: Rows, device: torch.device) -> Samples:
+    def standardised(self, train: Rows, device: Device) -> Samples:
         """The rows, scaled so that each feature has mean 0 and deviation 1 over the `train` rows."""
         seen = self.x[np.sort(train)].astype(np.float64)
         deviation = np.where(np.ptp(seen, axis=0) > 0, seen.std(axis=0), 1)
         x = ((self.x - seen.mean(axis=0)) / deviation).astype(np.float32)
         return self._place(torch.from_numpy(x).to(device), device)
 
-    def _place(self, x: torch.Tensor, device: torch.device) -> Samples:
+    def _place(self, x: Tensor, device: Device) -> Samples:
         row_bytes = (
             self.x[0].size * (1 if self.x.dtype == np.uint8 else 4) + np.min_scalar_type(self.classes - 1).itemsize
         )

@@ -47,14 +47,14 @@ class Csv(Dataset):
         except InputError as error:
             raise InputError(f"{error}{'' if self.features else _LIST_FEATURES}") from None
         if len(huge := np.argwhere(np.abs(x) > np.finfo(np.float32).max)):
-            raise table.error(huge[0, 0], features[huge[0, 1]], "the number is too large for float32")
+            raise table.error(int(huge[0, 0]), features[huge[0, 1]], "the number is too large for float32")
         return Loaded(x, self._labels(table), groups=_categories(table, self.group) if self.group else None)
 
     def _labels(self, table: Table) -> Array:
         if self.threshold is None:
             labels = _categories(table, self.label)
             if labels.dtype.kind == "f" and len(rows := np.flatnonzero(labels % 1)):
-                raise table.error(rows[0], self.label, f"{labels[rows[0]]} is no class; set threshold to make two")
+                raise table.error(int(rows[0]), self.label, f"{labels[rows[0]]} is no class; set threshold to make two")
             return labels
         scores = table.numbers(self.label)
         if not scores.min() < self.threshold <= scores.max():

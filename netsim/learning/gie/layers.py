@@ -160,7 +160,7 @@ class Convolution(Dense):
         if not isinstance(conv.padding, str):
             return [side for side in reversed(conv.padding) for _ in range(2)]
         spans = (d * (k - 1) * (conv.padding == "same") for d, k in zip(conv.dilation, conv.kernel_size, strict=True))
-        return [side for span in reversed(list(spans)) for side in (span // 2, span - span // 2)]
+        return [*(span // 2, span - span // 2) for span in reversed(list(spans))]
 
     @property
     def pointwise(self) -> bool:

@@ -1,16 +1,13 @@
 """The keys of FedGIE's local update, which its protocol inherits."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from netsim.core.settings import Count, Settings
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
-    from netsim.learning.jobs import Learner
+lazy from netsim.learning.architecture import Architecture
+lazy from netsim.learning.gie.learner import LayerSolver
+lazy from netsim.learning.jobs import Learner
 
 Ridge = Annotated[float, Field(ge=1e-8, le=1e6)]
 Factor = Annotated[float, Field(gt=0, le=1e6)]
@@ -43,6 +40,4 @@ class LeastSquares(Settings):
         return self.feedback_ridge or (0.1 if depth <= 4 else 1.0)
 
     def learner(self, architecture: Architecture) -> Learner:
-        from netsim.learning.gie.learner import LayerSolver
-
         return LayerSolver(self, architecture)

@@ -1,21 +1,17 @@
 """Which rows a job sees in which order, and which units it drops. All of it is a function of the job's key."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netsim.core.draws import Keys, fold
-
-if TYPE_CHECKING:
-    from netsim.learning.data.base import Rows
-    from netsim.learning.jobs import Job
-    from netsim.learning.training.settings import Training
+lazy from netsim.learning.data.base import Rows
+lazy from netsim.learning.jobs import Job
+lazy from netsim.learning.training.settings import Training
 
 Counts = NDArray[np.int64]
 

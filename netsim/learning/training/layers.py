@@ -5,12 +5,10 @@ the gradients of the layer's weights to the stack, and returns the gradient at t
 An input `[1, row, ...]` is shared by all models.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +18,7 @@ from netsim.learning.device import upload, workers
 from netsim.learning.training.batches import kept_units
 from netsim.learning.training.passes import Passes
 from netsim.learning.training.stack import Stack
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
+lazy from netsim.learning.architecture import Architecture
 
 Backward = Callable[[Tensor, bool], Tensor]
 Output = tuple[Tensor, Backward]

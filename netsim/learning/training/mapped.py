@@ -1,10 +1,7 @@
 """A stack of any module that `torch.vmap` can run, through autograd."""
 
-from __future__ import annotations
-
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +10,7 @@ from netsim.learning.device import seeded
 from netsim.learning.training.passes import cross_entropy, has_hooks
 from netsim.learning.training.stack import Stack, Tensors
 from netsim.learning.training.whole import Whole
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
+lazy from netsim.learning.architecture import Architecture
 
 
 class Mapped(Whole):

@@ -1,17 +1,12 @@
 """What the trainer needs of a model: the forward and the backward pass of a stack of its copies."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from netsim.learning.device import chunk_bytes, workers
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
-    from netsim.learning.training.stack import Stack
+lazy from netsim.learning.architecture import Architecture
+lazy from netsim.learning.training.stack import Stack
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 

@@ -1,16 +1,13 @@
 """The keys of local training, which protocols inherit."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from netsim.core.settings import Count, Settings
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
-    from netsim.learning.jobs import Learner
+lazy from netsim.learning.architecture import Architecture
+lazy from netsim.learning.jobs import Learner
+lazy from netsim.learning.training.trainer import Trainer
 
 
 class Training(Settings):
@@ -55,6 +52,4 @@ class Training(Settings):
         return self.optimizer == "sgd" and not (self.momentum or self.weight_decay or self.proximal)
 
     def learner(self, architecture: Architecture) -> Learner:
-        from netsim.learning.training.trainer import Trainer
-
         return Trainer(self, architecture)

@@ -1,9 +1,7 @@
 """The weights of a stack of models, and what becomes of the gradients that the layers find for them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +10,7 @@ from torch import Tensor
 from netsim.core.draws import Keys
 from netsim.learning.device import linear, upload
 from netsim.learning.training.batches import Counts
-
-if TYPE_CHECKING:
-    from netsim.learning.training.settings import Training
+lazy from netsim.learning.training.settings import Training
 
 Tensors = dict[str, Tensor]
 Factors = tuple[slice, Tensor, Tensor]  # the models of one step, and the two factors of their gradient

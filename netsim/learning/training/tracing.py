@@ -1,10 +1,8 @@
 """Reads a module as a chain of layers that can be stacked, however its `forward` is written."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -13,9 +11,7 @@ from torch.nn import functional
 from netsim.learning.device import seeded
 from netsim.learning.training.layers import KINDS, Traced
 from netsim.learning.training.passes import has_hooks
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
+lazy from netsim.learning.architecture import Architecture
 
 _LAYERS: dict[object, Callable[..., nn.Module]] = {  # from the arguments of a call, after its input
     **dict.fromkeys(("relu", "relu_", torch.relu, functional.relu), lambda inplace=False: nn.ReLU()),

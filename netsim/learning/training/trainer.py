@@ -116,14 +116,14 @@ class Trainer:
         past = (seen - batch) * max(1, 8 / batch)  # a product of fewer than 8 rows is hardly faster
         return [name for name, w in self._passes.linears.items() if past * sum(w.shape) < 2 * w.numel()]
 
-    def _stack(self, chunk: "_Chunk", factor: bool = False) -> Descent:
+    def _stack(self, chunk: _Chunk, factor: bool = False) -> Descent:
         jobs, views = chunk.jobs, self.architecture.views
         flat = jobs[0].weights.expand(len(jobs), -1) if _start_alike(jobs) else torch.stack([j.weights for j in jobs])
         if factor:
             return FactoredDescent(self.training, views(flat), self._factored(len(jobs[0].rows)))
         return Descent(self.training, views(flat))
 
-    def _epoch(self, stack: Descent, chunk: "_Chunk", epoch: int) -> bool:
+    def _epoch(self, stack: Descent, chunk: _Chunk, epoch: int) -> bool:
         """Runs one epoch, and tells whether any job has another."""
         schedule, device = self._schedule, self.architecture.device
         seen, before = schedule.seen(chunk.sizes, epoch), epoch * schedule.per_epoch(chunk.sizes)
@@ -141,7 +141,7 @@ class Trainer:
             self._passes.learn(stack, *chunk.take(rows[models, first : first + width]), shares)
         return epoch + 1 < schedule.epochs and bool(schedule.seen(chunk.sizes, epoch + 1).any())
 
-    def _results(self, chunk: "_Chunk", out: Tensor | None = None) -> tuple[Tensor, Counts]:
+    def _results(self, chunk: _Chunk, out: Tensor | None = None) -> tuple[Tensor, Counts]:
         """Each job's flat weights, and the most epochs that it was allowed."""
         stack, device, patience = self._stack(chunk), self.architecture.device, self.training.patience
         epochs = np.full(len(chunk.jobs), self.training.epochs)
@@ -170,12 +170,13 @@ class Trainer:
                 chunk.keep(going)
         return results, epochs
 
-    def _validate(self, models: Tensors, chunk: "_Chunk") -> np.ndarray:
+    def _validate(self, models: Tensors, chunk: _Chunk) -> np.ndarray:
         """Each job's summed loss on its validation rows. This is the only wait for the device: one an epoch."""
         device = self.architecture.device
         total = torch.zeros(len(chunk.checks), device=device)
-        for first in range(0, chunk.checks.max(), _VALIDATION_ROWS):
-            places = np.arange(first, min(first + _VALIDATION_ROWS, chunk.checks.max()))
+        most = int(chunk.checks.max())
+        for first in range(0, most, _VALIDATION_ROWS):
+            places = np.arange(first, min(first + _VALIDATION_ROWS, most))
             real = places < chunk.checks[:, None]
             rows = chunk.rows[chunk.starts[:, None] + (chunk.sizes[:, None] + places) * real]
             x, y = chunk.take(upload(rows, device))

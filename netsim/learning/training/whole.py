@@ -1,19 +1,16 @@
 """Any module through autograd, for a stack of one model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+lazy from torch.utils.flop_counter import FlopCounterMode
 
 from netsim.learning.device import seeded
 from netsim.learning.training.passes import Passes
 from netsim.learning.training.stack import Stack, Tensors
-
-if TYPE_CHECKING:
-    from netsim.learning.architecture import Architecture
+lazy from netsim.learning.architecture import Architecture
 
 
 class Whole(Passes):
@@ -35,8 +32,6 @@ class Whole(Passes):
         self._training = False
 
     def flops(self) -> tuple[float, float]:
-        from torch.utils.flop_counter import FlopCounterMode  # it takes a second to load
-
         module, x = self._architecture.build(0).train(), torch.zeros(2, *self._architecture.input_shape)
         with (
             seeded(0, x.device),

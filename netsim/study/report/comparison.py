@@ -1,7 +1,5 @@
 """What a report compares: each arm at each point of each folder."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
+lazy import pyarrow as pa
+lazy import pyarrow.parquet as pq
 
 from netsim.core.errors import InputError
 from netsim.core.settings import unknown
@@ -90,7 +90,7 @@ class Comparison:
     def __init__(self, results: list[Results]) -> None:
         self.results = results
         self.folders = _folder_labels(results)
-        self.keys = list(dict.fromkeys(key for each in results for key in each.keys))
+        self.keys = list(dict.fromkeys(*each.keys for each in results))
         self.notes: list[str] = []  # about `[report]`
         self.rows = []
         for each, folder in zip(results, self.folders, strict=True):
@@ -131,7 +131,7 @@ class Comparison:
         return next(filter(None, (getattr(_report(each), name) for each in self.results)), None)
 
     def _chosen_metrics(self) -> list[str]:
-        known = list(dict.fromkeys(name for row in self.rows for name in row.entry["metrics"]))
+        known = list(dict.fromkeys(*row.entry["metrics"] for row in self.rows))
         asked = self.asked
         if known and not any(each.summary.get("timing_only") for each in self.results):
             self.notes += [f"report.metrics: {unknown('metric', name, known)}" for name in asked if name not in known]
@@ -183,9 +183,6 @@ def by_row(rows: Iterable[Row], table: str, names: list[str]) -> Iterator[tuple[
 def _pieces(
     results: Results, table: str, names: list[str], wanted: dict[tuple[str, str], Row], first: bool
 ) -> Iterator[tuple[Row, int, Columns]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     if not (path := results.folder / f"{table}.parquet").exists():
         return
     try:

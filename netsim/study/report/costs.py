@@ -1,7 +1,5 @@
 """Where time and bytes went, and how nodes differ."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,7 +14,7 @@ from netsim.study.report.styles import Panels, Series, Style
 Box = tuple[np.ndarray, np.ndarray]  # five quantiles, and the values if they are few
 
 # From Paul Tol's palettes for colour-blind readers; no arm has these.
-ACTIVITIES = {"compute": "#332288", "transfer": "#ddcc77", "wait": "#dddddd", "offline": "#777777"}
+ACTIVITIES: dict[str, str] = {"compute": "#332288", "transfer": "#ddcc77", "wait": "#dddddd", "offline": "#777777"}
 
 _SENDERS = {"honest": "#44aa99", "attacker": "#cc6677", "master": "#332288"}
 _BOX = "range, quartiles and median"

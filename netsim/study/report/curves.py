@@ -1,7 +1,5 @@
 """Learning curves: means over repetitions, with 95% bands."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -84,7 +82,7 @@ def read_curves(panels: Panels) -> Curves:
     wanted = [(name, against) for name in leading for against in _AGAINST]
     wanted += [(name, "round") for name in ("loss", "violation", *_ERRORS) if name not in leading]
     curves: Curves = {}
-    for row, group in by_row(panels.series, "rounds", list(dict.fromkeys(name for pair in wanted for name in pair))):
+    for row, group in by_row(panels.series, "rounds", list(dict.fromkeys(*pair for pair in wanted))):
         repetitions: list[Columns] = list(group)
         for name, against in wanted:
             if name in row.entry["metrics"] and name in repetitions[0]:

@@ -1,10 +1,10 @@
 """Who trusts whom at the end."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np
+lazy import networkx as nx
+lazy from scipy.sparse import csgraph, csr_array
 
 from netsim.study.report.comparison import read
 from netsim.study.report.sheet import Sheet
@@ -38,7 +38,7 @@ def trust_graph(panels: Panels) -> Iterator[Sheet]:
     caption = "Trust at the end of the first repetition. The half of an edge that touches a node shows how that node"
     caption += f" judges the other, or the whole edge if only one of them judges.{where}"
     caption += f" Up to {_MOST_NODES} nodes are shown." * any(not kept.all() for kept, *_ in graphs.values())
-    present = {role for row in graphs for role in set(roles[row])}
+    present = {*set(roles[row]) for row in graphs}
     legend = dict(_VERDICTS.values()) | {role: style for role, style in _ROLES.items() if role in present}
     side = {1: 3.4, 2: 2.6, 4: 2.6}.get(len(graphs), 2.1)
     titles = [series[row].label * (series[row].label != "default") for row in graphs]
@@ -68,8 +68,6 @@ def _sample(size: int, receivers: np.ndarray, senders: np.ndarray) -> np.ndarray
     kept = np.zeros(size, bool)
     kept[np.linspace(0, size - 1, _MOST_NODES).round().astype(int)] = True  # a master comes last
     if not kept.all() and (kept[receivers] & kept[senders]).sum() < _MOST_NODES - 1:
-        from scipy.sparse import csgraph, csr_array
-
         graph = csr_array((np.ones(len(senders)), (receivers.astype(np.int32), senders.astype(np.int32))), (size, size))
         kept[:] = False
         kept[csgraph.breadth_first_order(graph, receivers[0], False, False)[:_MOST_NODES]] = True
@@ -84,8 +82,6 @@ def _layout(roles: np.ndarray, kept: np.ndarray, pairs: np.ndarray) -> np.ndarra
     angles = np.linspace(0, 2 * np.pi, len(around), endpoint=False)
     places[around] = np.stack([-np.sin(angles), np.cos(angles)], 1)
     if "master" not in roles and 0 < len(pairs) < 0.3 * len(set(pairs[:, 0])) * len(around):
-        import networkx as nx
-
         graph = nx.Graph(pairs.tolist())
         for node, place in nx.spring_layout(graph, seed=0).items():
             places[node] = place

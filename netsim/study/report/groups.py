@@ -1,7 +1,5 @@
 """Tables for a few nodes that each hold a named group of rows, as in the QoE paper."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from netsim.study.report.comparison import Comparison, Row, by_row, one_line, read
@@ -29,7 +27,7 @@ def group_tables(comparison: Comparison) -> list[Table]:
 
 def _pairs(comparison: Comparison, groups: Groups) -> Table:
     """Each model's AUC on each group."""
-    tested = list(dict.fromkeys(name for names in groups.values() for name in names))
+    tested = list(dict.fromkeys(*names for names in groups.values()))
     table = started(comparison, "pairs", "AUC by training and test group", ["Model", "Trained on"])
     table.header += [f"Tested on {name}" for name in tested]
     table.note = intervals(list(groups))
@@ -55,7 +53,7 @@ def _pairs(comparison: Comparison, groups: Groups) -> Table:
 
 def _training(comparison: Comparison, groups: Groups) -> Table:
     """Who computes for how long, and what crosses the network."""
-    holders = list(dict.fromkeys(name for names in groups.values() for name in names))
+    holders = list(dict.fromkeys(*names for names in groups.values()))
     titles = {f"compute_{name}_s": f"Compute, {name}" for name in holders}
     titles |= {"master_compute_s": "Compute, master", "virtual_time_s": "Virtual time", "round_s": "Time a round"}
     titles |= {name: metric(name).title for name in ("raw_bytes", "weight_bytes")}

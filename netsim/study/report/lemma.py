@@ -1,16 +1,12 @@
 """What Lemma 1 of the trust paper bounds."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from netsim.study.report.comparison import Comparison, Row, read
 from netsim.study.report.styles import Style
-
-if TYPE_CHECKING:
-    from netsim.byzantine.trust import Uniform
+lazy from netsim.byzantine.trust import Uniform
 
 DASH = (0, (2.2, 1.6))
 
@@ -30,8 +26,6 @@ def evidence(comparison: Comparison, row: Row) -> Uniform | None:
         return None
     if not _heard_every_round(row, settings):
         return None
-    from netsim.byzantine.trust import Uniform
-
     return Uniform.model_validate({key: trust[key] for key in ("honest", "byzantine", "width", "probes")})
 
 

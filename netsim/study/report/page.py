@@ -1,7 +1,5 @@
 """Writes report.html, with its figures and tables."""
 
-from __future__ import annotations
-
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator
@@ -73,7 +71,7 @@ def sheets_by_section(comparison: Comparison, bounds: dict[Row, float]) -> Itera
         yield "Learning", chain(curves.learning(panels, lines), costs.accuracy_by_node(panels))
         yield "Trust", chain(curves.misclassification(panels, lines), trust_graph(panels))
         drawers = (costs.time_breakdown, costs.traffic, costs.link_use, timeline)
-        yield "Time and traffic", chain.from_iterable(draw(panels) for draw in drawers)
+        yield "Time and traffic", (*draw(panels) for draw in drawers)
 
 
 def _failures(comparison: Comparison) -> list[tuple[str, str]]:

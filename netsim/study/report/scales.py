@@ -1,7 +1,5 @@
 """Limits and ticks of an axis, in human units."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ Margins and ticks are worked out here, once, because matplotlib's layout engines
 Lengths are in inches.
 """
 
-from __future__ import annotations
-
 import io
 import math
 import textwrap
@@ -240,7 +238,7 @@ def _wrapped(title: str, room: float) -> str:
     """A line for each swept key, if they do not fit on one."""
     letters = int(room * 16)
     parts = [drawable(title, 200)] if len(title) <= letters else [drawable(part, 80) for part in title.split(", ")]
-    return "\n".join([line for part in parts for line in textwrap.wrap(part, letters)][:5])
+    return "\n".join([*textwrap.wrap(part, letters) for part in parts][:5])
 
 
 def _flowed(labels: list[str], left: float, room: float) -> tuple[list[tuple[float, float]], float]:

@@ -1,18 +1,14 @@
 """Each arm's colour, and which arms and points share a panel."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from netsim.study.report.comparison import Comparison, Row
-
-T = TypeVar("T")
 
 # Okabe and Ito's palette for colour-blind readers, with a wine red for its yellow, which is too pale for a line.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#000000", "#882255")
@@ -55,7 +51,7 @@ def arm_styles(comparison: Comparison) -> dict[str, Style]:
     return styles
 
 
-def evenly(items: Sequence[T], most: int) -> list[T]:
+def evenly[T](items: Sequence[T], most: int) -> list[T]:
     """With the first and the last."""
     return [items[at] for at in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 

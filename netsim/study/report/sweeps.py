@@ -1,7 +1,5 @@
 """Final values over swept keys: lines and heat maps."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

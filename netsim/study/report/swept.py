@@ -1,7 +1,5 @@
 """The dimensions of a sweep."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The report's tables, for people and as CSV and LaTeX."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
@@ -32,7 +30,7 @@ class Table:
     def csv(self) -> str:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
-        names = list(dict.fromkeys(name for record in self.records for name in record))
+        names = list(dict.fromkeys(*record for record in self.records))
         writer.writerow(map(_inert, names))
         writer.writerows([_inert(record.get(name)) for name in names] for record in self.records)
         return text.getvalue()
@@ -87,7 +85,7 @@ def comparison_table(comparison: Comparison, rows: list[Row], bounds: dict[Row, 
 
 def _explained(table: Table) -> str:
     """The signs that its cells use."""
-    texts = {text for cells in table.cells for text in cells[table.labels :]}
+    texts = {*cells[table.labels :] for cells in table.cells}
     note = " (k/n): only k of n have a value." * any(text.endswith(")") for text in texts)
     return (
         note + f" {NEVER}: not within the run." * (NEVER in texts) + f" {MISSING}: does not apply." * (MISSING in texts)

@@ -1,9 +1,6 @@
 """The first rounds of a trace, node by node."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from netsim.study.chrome import read_opening
 from netsim.study.report.costs import ACTIVITIES, bars
@@ -11,9 +8,7 @@ from netsim.study.report.metrics import metric
 from netsim.study.report.scales import scaled
 from netsim.study.report.sheet import BLOCK, Sheet
 from netsim.study.report.styles import MOST_PANELS, Panels, Style
-
-if TYPE_CHECKING:
-    from netsim.kernel.trace import Trace
+lazy from netsim.kernel.trace import Trace
 
 _ROUNDS, _LEAST_MESSAGES, _MOST_NODES = 3, 48, 16
 _COLOURS = {
@@ -75,7 +70,7 @@ def timeline(panels: Panels) -> Iterator[Sheet]:
 def _nodes(trace: Trace) -> list[int]:
     """The master, and the first of those that were active."""
     end = _window(trace)
-    active = {node for each in trace.messages if each[2] <= end for node in each[:2]}
+    active = {*each[:2] for each in trace.messages if each[2] <= end}
     active |= {node for node, _, start, _ in trace.spans if start <= end}
     return sorted(active, key=lambda node: (node != trace.master, node))[:_MOST_NODES]
 
