@@ -1,5 +1,6 @@
 """FedAvg in pfl, which runs as a subprocess in an environment of its own and reports to no platform."""
 
+import asyncio
 import copy
 import os
 import subprocess
@@ -20,7 +21,9 @@ def fedavg(
     start: nn.Module, x: Tensor, y: Tensor, rounds: Sequence[Sequence[Client]], lr: float
 ) -> tuple[State, float]:
     """As `torch_loops.fedavg`, for rounds of equally many clients. Start-up and a warm-up are not timed."""
-    python = peer_python("pfl", ["pfl==0.6.0"])
+    # pfl declares Python 3.12 at most, and runs on netsim's. The weights that it gives are checked.
+    packages = ["pfl==0.6.0", "absl-py", "dill", "dp-accounting<0.6", "multiprocess", "prv-accountant<0.3"]
+    python = peer_python("pfl", ["--ignore-requires-python", "--no-deps", *packages])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "work.pt"
         torch.save((start, [[cut(x, y, client) for client in clients] for clients in rounds], lr), path)
@@ -85,6 +88,7 @@ def _run(start: nn.Module, rounds: list[list[list[tuple[Tensor, Tensor]]]], lr: 
 
 
 if __name__ == "__main__":
+    asyncio.set_event_loop(asyncio.new_event_loop())  # pfl expects one
     module, work, rate = torch.load(sys.argv[1], weights_only=False)  # written by `fedavg` above
     _run(module, [work[0][:2]], rate)
     torch.save(_run(module, work, rate), sys.argv[1])
