@@ -72,11 +72,14 @@ def test_a_data_set_an_attack_an_aggregator_and_a_rule_from_one_file(tmp_path):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("x = (", "SyntaxError"),
+        ("x = (", r"SyntaxError.*own\.py, line 1\)$"),
+        ("lazy from os import nothing\nnothing()", r"cannot import name 'nothing'.*own\.py, line 2"),
+        (KINDS.replace("rows: int", "rows: np.ndarray"), "Unable to generate pydantic-core schema.*ndarray"),
         ("\n1 / 0", r"ZeroDivisionError.*own\.py, line 2"),
         (KINDS.replace('"huge"', '"alie"'), "already has the attack 'alie'"),
     ],
 )
+@pytest.mark.filterwarnings("error")
 def test_a_broken_plugin_is_bad_input(tmp_path, code, message):
     (tmp_path / "own.py").write_text(code)
     with pytest.raises(netsim.InputError, match=message):

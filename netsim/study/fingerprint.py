@@ -9,10 +9,10 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import ReferenceType
 
-import cloudpickle
 lazy import torch
 
 from netsim.study.imports import imported_by
+from netsim.study.pickling import SUBMODULES, MissingImport, Pickler, is_imported
 
 _LIBRARIES = ("netsim", "pydantic", "torch")
 
@@ -24,7 +24,6 @@ def fingerprint(thing: object) -> tuple[bytes, dict[str, Path], set[str]]:
     """
     hasher = blake2b()
     pickler = _Pickler(SimpleNamespace(write=hasher.update))
-    pickler.modules, pickler.imports = {}, set()
     try:
         pickler.dump(thing)
     except Exception as error:  # an object's own pickling can raise anything
@@ -34,18 +33,32 @@ def fingerprint(thing: object) -> tuple[bytes, dict[str, Path], set[str]]:
     return hasher.digest(), pickler.modules, pickler.imports
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(Pickler):
     """Leaves out the random ids of classes, the places of code and the addresses of tensors. It is never loaded."""
 
-    modules: dict[str, Path]
-    imports: set[str]
+    def __init__(self, file: object) -> None:
+        super().__init__(file)
+        self.modules: dict[str, Path] = {}
+        self.imports: set[str] = set()
+
+    def persistent_id(self, thing: Any) -> object:
+        """Processes differ in a set's order, and in which equal texts are one object. No reducer is asked of those."""
+        if type(thing) is str:
+            return thing.encode(errors="surrogatepass")
+        return [type(thing), *sorted(thing, key=repr)] if type(thing) in (set, frozenset) else None
+
+    def _dynamic_function_reduce(self, function: FunctionType) -> Any:
+        """Submodules count as imports, which leaves out those that a library loads whenever it likes."""
+        attributes, slots = super()._dynamic_function_reduce(function)[2]
+        self.imports.update(each.__name__ for each in slots.pop(SUBMODULES))
+        return _listed(function.__code__, attributes, slots)
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, CodeType):
             self.imports.update(imported_by(thing))
-            constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in thing.co_consts]
-            return _listed(thing.co_code, thing.co_exceptiontable, thing.co_names, thing.co_varnames, constants)
-        if isinstance(thing, type) and not _is_imported(thing):
+            signature = thing.co_varnames, thing.co_argcount, thing.co_kwonlyargcount, thing.co_freevars
+            return _listed(thing.co_code, thing.co_exceptiontable, thing.co_names, signature, thing.co_consts)
+        if isinstance(thing, type) and thing.__module__ != "builtins" and not is_imported(thing):
             members = [(name, member) for name, member in vars(thing).items() if _is_own(name, member)]
             return _listed(thing.__qualname__, thing.__bases__, members)
         if isinstance(thing, torch.nn.Module):  # some refuse to be pickled
@@ -54,22 +67,19 @@ class _Pickler(cloudpickle.Pickler):
             return _listed(thing())
         if isinstance(thing, torch.Tensor) and not torch.nn.parameter.is_lazy(thing):
             return _listed(str(thing.dtype), thing.requires_grad, thing.detach().cpu().double().numpy())
-        if isinstance(thing, ModuleType):
+        if isinstance(thing, MissingImport):
+            self.imports.add(thing.target)
+        elif isinstance(thing, ModuleType):
             self._note(thing.__name__)
-        elif isinstance(thing, type | FunctionType):
-            for each in getattr(thing, "__mro__", [thing]):
-                self._note(str(each.__module__))
+        else:
+            for each in thing.__mro__ if isinstance(thing, type) else [thing]:
+                self._note(str(getattr(each, "__module__", "")))
         return super().reducer_override(thing)
 
     def _note(self, module: str) -> None:
         file = getattr(sys.modules.get(module), "__file__", None)
         if file and module.partition(".")[0] not in ("__main__", *_LIBRARIES):
             self.modules[module] = Path(file)
-
-
-def _is_imported(kind: type) -> bool:
-    found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
-    return kind.__module__ == "builtins" or (kind.__module__ != "__main__" and found is kind)
 
 
 def _listed(*parts: object) -> Any:

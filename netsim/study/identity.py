@@ -17,7 +17,8 @@ from netsim.study.imports import imported_by, local_files, package_files
 from netsim.study.plugins import PREFIX, Plugin
 lazy from netsim.study.fingerprint import fingerprint
 
-_imported: dict[str, tuple[object, bytes]] = {}  # by module: its spec, which a reload renews, and its file's digest
+# By module: its spec, which a reload renews, and its file's digest when it was imported, or last seen before that.
+_imported: dict[tuple[str, Path], tuple[object, bytes]] = {}
 
 
 def digest(*parts: bytes) -> str:
@@ -91,12 +92,12 @@ def _sources(modules: dict[str, Path], imports: Iterable[str] = ()) -> bytes:
 def _source(module: str, path: Path) -> bytes:
     """Python goes on running a module as it imported it, so results must not pass for those of the edited file."""
     content = _content(path)
-    if module not in sys.modules:
-        return content
-    spec = sys.modules[module].__spec__
-    if module not in _imported or _imported[module][0] is not spec:
-        _imported[module] = spec, content
-    if (loaded := _imported[module][1]) == content:
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    known, loaded = _imported.get((module, path), (None, content))
+    if spec is None or (known and known is not spec):  # not imported yet, or reloaded
+        loaded = content
+    _imported[module, path] = spec, loaded
+    if loaded == content:
         return content
     warnings.warn(f"{path} has changed, but Python still runs it as it was; reload it, or restart", stacklevel=1)
     return loaded + content

@@ -5,14 +5,17 @@ import traceback
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
-from importlib.util import decode_source
+from importlib.abc import SourceLoader
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
-from types import ModuleType
 
 from netsim.core.errors import InputError
 from netsim.core.settings import Choice
 
 PREFIX = "netsim_plugin_"
+
+_kinds: dict[str, list[type[Choice]]] = {}  # by the module of each plug-in that has run
 
 
 @dataclass(frozen=True)
@@ -34,30 +37,45 @@ class Plugin:
 
     def activate(self) -> None:
         """Runs the file once, and makes its kinds the ones that their names stand for."""
-        module = sys.modules.get(self.module) or self._run()
-        for each in vars(module).values():
-            if isinstance(each, type) and issubclass(each, Choice) and each.__module__ == self.module:
-                kind = each.model_fields["kind"].default
-                if isinstance(kind, str) and kind in each.kinds and "kind" in each.__annotations__:
-                    each.kinds[kind] = each
+        if self.module not in _kinds:
+            _kinds[self.module] = self._run()
+        for each in _kinds[self.module]:
+            each.kinds[each.model_fields["kind"].default] = each
 
-    def _run(self) -> ModuleType:
-        module = sys.modules[self.module] = ModuleType(self.module)
-        module.__file__ = str(self.path)
+    def _run(self) -> list[type[Choice]]:
+        loader = _Loader(self)
+        spec = ModuleSpec(self.module, loader, origin=str(self.path))
+        spec.has_location = True
+        module = sys.modules[self.module] = module_from_spec(spec)
         try:
-            exec(compile(decode_source(self.code), self.path, "exec", dont_inherit=True), vars(module))
+            loader.exec_module(module)
+            known = [*family.kinds.values() for family in Choice.families.values()]
+            own = [each for each in known if each.__module__ == self.module]
+            for each in own:
+                each.model_rebuild()  # which refuses a key whose type is undefined, or is none that pydantic knows
         except (Exception, SystemExit) as error:
             del sys.modules[self.module]
-            raise InputError(f"the plug-in {self.path} cannot be loaded: {blame(error)}") from error
-        return module
+            raise InputError(f"the plug-in {self.path} cannot be loaded: {blame(error, own_only=True)}") from error
+        return own
 
 
-def blame(error: BaseException) -> str:
-    """An unforeseen failure in one line, with its place in the user's code if it has one."""
-    while error.__cause__ and type(error.__cause__) is type(error):  # SimPy raises a copy
-        error = error.__cause__
+@dataclass
+class _Loader(SourceLoader):
+    plugin: Plugin
+
+    def get_filename(self, fullname: str) -> str:
+        return str(self.plugin.path)
+
+    def get_data(self, path: str) -> bytes:
+        return self.plugin.code
+
+
+def blame(error: BaseException, own_only: bool = False) -> str:
+    """An unforeseen failure in one line, with its place in the user's code, or else in a library's."""
+    while type(cause := error.__cause__) is type(error) and str(cause) == str(error):  # SimPy raises a copy
+        error = cause
     frames = list(traceback.extract_tb(error.__traceback__))
-    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix)
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
+    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen ")
+    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or ([] if own_only else frames)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -1,6 +1,7 @@
 """Where repetitions are computed: in this process, in a local pool, or on a Dask cluster."""
 
 import os
+import pickle
 import signal
 import threading
 from collections import deque
@@ -12,7 +13,6 @@ from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any
 
-lazy import cloudpickle
 lazy import loky
 lazy from distributed import Client
 
@@ -25,6 +25,7 @@ from netsim.learning.device import choose_device
 from netsim.study import identity
 from netsim.study.parts import packed
 from netsim.study.plugins import Plugin, blame
+lazy from netsim.study import pickling
 
 MAX_JOBS = 1024
 
@@ -93,7 +94,7 @@ def _farmed(
 
     def start(unit: Unit, slot: int, again: bool) -> None:
         try:
-            pickled = cloudpickle.dumps(unit)
+            pickled = pickling.dumps(unit)
         except Exception as error:  # an object's own pickling can raise anything
             raise InputError(f"{unit.label}: your model or kind cannot be sent to workers: {error}") from None
         running[pool.submit(slot, _remote, identity.release(), plugins, pickled)] = (unit, slot, again)
@@ -125,7 +126,7 @@ def _remote(release: str, plugins: list[Plugin], unit: bytes) -> Outcome:
         return RunError(f"a worker has netsim {identity.release()}, not {release}; install the same on all")
     for plugin in plugins:
         plugin.activate()
-    return compute(cloudpickle.loads(unit))
+    return compute(pickle.loads(unit))
 
 
 class _Processes:
