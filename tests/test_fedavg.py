@@ -18,7 +18,7 @@ COUNTER = "4.num_batches_tracked"
 def either_mean(request, monkeypatch):
     """Large means are formed inside the trainer."""
     if request.param == "fused":
-        monkeypatch.setattr(deferred, "_FUSED_VALUES", 0)
+        monkeypatch.setattr(deferred, "_MERGED_VALUES", 0)
 
 
 @pytest.mark.parametrize(

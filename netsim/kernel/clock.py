@@ -13,6 +13,13 @@ NORMAL = 1
 CLOSING = 2  # a wait closes after everything else of that instant, so that an arrival just then still counts
 
 
+class _Bare(Event):
+    """There are several events for each message, so these skip `Event`'s setup."""
+
+    __init__ = object.__init__
+    _ok = True
+
+
 class Clock(simpy.Environment):
     """`now + (time - now)` is not always `time`, so timeouts would break ties that the model defines exactly."""
 
@@ -25,9 +32,17 @@ class Clock(simpy.Environment):
         return event
 
     def call(self, time: float, callback: Callable[[Event], None], value: Any = None, priority: int = NORMAL) -> Event:
-        event = Event(self)
-        event.callbacks.append(callback)
-        return self.fire(event, time, value, priority)
+        event = _Bare()
+        event.callbacks, event._value = [callback], value
+        heappush(self._queue, (time, priority, next(self._eid), event))  # type: ignore[misc]
+        return event
+
+    def at(self, time: float) -> Event:
+        """An event for a process to wait for."""
+        event = _Bare()
+        event.callbacks, event._value = [], None
+        heappush(self._queue, (time, NORMAL, next(self._eid), event))  # type: ignore[misc]
+        return event
 
     def upcoming(self) -> float:
         """The time of the next event that has not been cancelled, or infinity."""

@@ -10,8 +10,7 @@ from netsim.learning.jobs import Job, Learner
 lazy from netsim.byzantine.aggregator import Aggregator
 lazy from netsim.kernel.tasks import Shard, Supervised
 
-_FUSED_VALUES = 2**20  # from here on, averaging inside the trainer beats stacking repetitions
-_MERGED_VALUES = 2**20  # merged in one call
+_MERGED_VALUES = 2**20  # averaged in one call. One mean of as many is quicker inside the trainer
 
 
 class Weights:
@@ -26,6 +25,10 @@ class Weights:
         """Lets go of what it was made from, or every model would hold all those before it."""
         self.value, self.inputs = value, ()
 
+    def needs(self) -> Sequence[Weights]:
+        """What must be computed first."""
+        return self.inputs
+
     def batch(self) -> object:
         """Those that agree on this are computed in one call."""
         return type(self)
@@ -33,6 +36,10 @@ class Weights:
     @classmethod
     def compute(cls, batch: Sequence[Any]) -> Iterable[torch.Tensor]:
         raise NotImplementedError
+
+
+Update = tuple[Weights, Weights, float, float]
+"""A model that has arrived, the base that it is compared with, its share and its scale."""
 
 
 class Computed(Weights):
@@ -74,97 +81,37 @@ class Trained(Weights):
 
 
 class Merged(Weights):
-    """`model + aggregator(scale * (arrival - base))`, over the arrivals that it admits."""
+    """`model + aggregator(scale * (arrival - base))`, over the updates that it admits."""
 
-    __slots__ = ("aggregator", "arrivals", "bases", "key", "model", "reject", "scales", "shares", "task")
+    __slots__ = ("aggregator", "key", "model", "reject", "task", "updates")
 
     def __init__(
         self,
         model: Weights,
-        arrivals: Sequence[Weights],
-        bases: Sequence[Weights],
-        shares: Sequence[float],
-        scales: Sequence[float],
+        updates: Sequence[Update],
         aggregator: Aggregator,
         key: int,
         task: Supervised,
         reject: Callable[[int], None],
     ) -> None:
-        self.value, self.inputs = None, (model, *arrivals, *bases)
-        self.model, self.arrivals, self.bases, self.shares, self.scales = model, arrivals, bases, shares, scales
+        self.value, self.model, self.updates = None, model, updates
         self.aggregator, self.key, self.task, self.reject = aggregator, key, task, reject
 
-    def fusable(self) -> bool:
-        """Whether it is a large plain mean of training that has yet to run."""
-        return (
-            self.aggregator.linear
-            and self.arrivals[-1] is not self.model  # a peer's own model would be trained twice
-            and all(type(arrival) is Trained and arrival.value is None for arrival in self.arrivals)
-            and all(base is self.model for base in self.bases)
-            and all(scale == 1 for scale in self.scales)
-            and len(self.arrivals) * self.task.size >= _FUSED_VALUES
-        )
-
-    def batch(self) -> object:
-        return Merged if self.aggregator.linear and all(each.value is not None for each in self.arrivals) else self
-
-    @classmethod
-    def compute(cls, batch: Sequence[Merged]) -> Iterable[torch.Tensor]:
-        first = batch[0]
-        if not first.aggregator.linear:
-            return [first._combined()]
-        if any(each.value is None for each in first.arrivals):
-            return [first._fused()]
-        step = max(1, _MERGED_VALUES * len(batch) // (sum(len(each.arrivals) for each in batch) * first.task.size))
-        return [*cls._averaged(batch[done : done + step]) for done in range(0, len(batch), step)]
+    def needs(self) -> Sequence[Weights]:
+        arrivals, bases, _, _ = zip(*self.updates, strict=True)
+        return (self.model, *arrivals, *bases)
 
     def settle(self, value: torch.Tensor) -> None:
-        super().settle(value)
-        del self.model, self.arrivals, self.bases, self.reject
+        self.value = value
+        del self.model, self.updates, self.reject
 
-    def _fused(self) -> torch.Tensor:
-        trained: Any = self.arrivals
-        total = sum(self.shares)
-        mean = trained[0].learner.fit_sum([each.job() for each in trained], [share / total for share in self.shares])
-        if mean.sum().isfinite():
-            return self.task.repaired(mean)
-        self.arrivals = [Weights(value) for value in Trained.compute(trained)]  # to find out whose is not finite
-        return self._averaged([self])[0]
-
-    @staticmethod
-    def _averaged(batch: Sequence[Merged]) -> Sequence[torch.Tensor]:
-        """The plain means of several, whatever the numbers of their inputs."""
-        first, models = batch[0], torch.stack([each.model.value for each in batch])
-        places = [each._moved() for each in batch]
-        pairs = [(each.arrivals[at], each.bases[at]) for each, own in zip(batch, places, strict=True) for at in own]
-        if not pairs:
-            return models.unbind()
-        updates = _differences(pairs)
-        finite = first.aggregator.admits(updates).tolist()
-        factors, starts = list[float](), []
-        for each, own in zip(batch, places, strict=True):
-            starts.append(start := len(factors))
-            shares = list(each.shares)
-            for row, at in enumerate(own, start):
-                if not finite[row]:
-                    each.reject(at)
-                    updates[row] = shares[at] = 0
-            total = sum(shares) or 1.0
-            factors += [shares[at] / total * each.scales[at] for at in own]
-        rows, offsets = torch.arange(len(pairs), device=models.device), torch.tensor(starts, device=models.device)
-        models += torch.nn.functional.embedding_bag(
-            rows, updates, offsets, mode="sum", per_sample_weights=models.new_tensor(factors)
-        )
-        return first.task.repaired(models).unbind()
-
-    def _moved(self) -> list[int]:
-        """The places of the inputs that may differ from their base."""
-        return [at for at, arrival in enumerate(self.arrivals) if arrival is not self.bases[at]]
+    @classmethod
+    def compute(cls, batch: Sequence[Any]) -> Iterable[torch.Tensor]:
+        return [each._combined() for each in batch]
 
     def _combined(self) -> torch.Tensor:
-        """By any other rule."""
-        model, updates = self.model.value, _differences(list(zip(self.arrivals, self.bases, strict=True)))
-        shares, scales = model.new_tensor([self.shares, self.scales])
+        model, updates = self.model.value, _differences(self.updates)
+        shares, scales = model.new_tensor([update[2:] for update in self.updates]).T
         admitted = self.aggregator.admits(updates)
         refused = (~admitted).nonzero().flatten().tolist()
         for place in refused:
@@ -177,11 +124,79 @@ class Merged(Weights):
         return self.task.repaired(model + self.aggregator(updates, shares / shares.sum(), self.key))
 
 
-def _differences(pairs: Sequence[tuple[Weights, Weights]]) -> torch.Tensor:
-    arrivals, bases = zip(*pairs, strict=True)
+class Averaged(Merged):
+    """By the plain mean, which can be formed for many at once, or while the updates are trained."""
+
+    __slots__ = ()
+
+    def needs(self) -> Sequence[Weights]:
+        if self._large() and self._fusable():
+            return (self.model, *(arrival.inputs[0] for arrival, _, _, _ in self.updates))
+        return super().needs()
+
+    def batch(self) -> object:
+        return self if self._large() else Averaged
+
+    @classmethod
+    def compute(cls, batch: Sequence[Averaged]) -> Iterable[torch.Tensor]:
+        if any(arrival.value is None for arrival, _, _, _ in batch[0].updates):
+            return [batch[0]._fused()]
+        step = max(1, _MERGED_VALUES * len(batch) // (sum(len(each.updates) for each in batch) * batch[0].task.size))
+        return [*cls._means(batch[done : done + step]) for done in range(0, len(batch), step)]
+
+    def _large(self) -> bool:
+        return len(self.updates) * self.task.size >= _MERGED_VALUES
+
+    def _fusable(self) -> bool:
+        """Whether all updates are whole steps from `model` by training that has yet to run."""
+        model = self.model
+        return all(
+            type(arrival) is Trained and arrival.value is None and arrival is not model and base is model and scale == 1
+            for arrival, base, _, scale in self.updates
+        )
+
+    def _fused(self) -> torch.Tensor:
+        trained, bases, shares, scales = zip(*self.updates, strict=True)
+        total = sum(shares)
+        mean = trained[0].learner.fit_sum([each.job() for each in trained], [share / total for share in shares])
+        if mean.sum().isfinite():
+            return self.task.repaired(mean)
+        arrivals = map(Weights, Trained.compute(trained))  # to find out whose is not finite
+        self.updates = list(zip(arrivals, bases, shares, scales, strict=True))
+        return self._means([self])[0]
+
+    @staticmethod
+    def _means(batch: Sequence[Averaged]) -> Sequence[torch.Tensor]:
+        first, models = batch[0], torch.stack([each.model.value for each in batch])
+        moved, factors, starts = list[Update](), [], []
+        for each in batch:
+            starts.append(len(moved))
+            total = sum([update[2] for update in each.updates])
+            for update in each.updates:
+                arrival, base, share, scale = update
+                if arrival is not base:
+                    moved.append(update)
+                    factors.append(share / total * scale)
+        if not moved:
+            return models.unbind()
+        differences, device = _differences(moved), models.device
+        rows, offsets = torch.arange(len(moved), device=device), torch.tensor(starts, device=device)
+        models += torch.nn.functional.embedding_bag(
+            rows, differences, offsets, mode="sum", per_sample_weights=models.new_tensor(factors)
+        )
+        means, admitted = list(first.task.repaired(models).unbind()), first.aggregator.admits(differences).tolist()
+        if not all(admitted):
+            for at, own in enumerate(map(slice, starts, [*starts[1:], None], strict=True)):
+                if not all(admitted[own]):
+                    means[at] = batch[at]._combined()
+        return means
+
+
+def _differences(updates: Sequence[Update]) -> torch.Tensor:
+    arrivals, bases, _, _ = zip(*updates, strict=True)
     shared = all(base is bases[0] for base in bases)
-    updates = torch.stack([arrival.value for arrival in arrivals])
-    return updates.sub_(bases[0].value if shared else torch.stack([base.value for base in bases]))
+    differences = torch.stack([arrival.value for arrival in arrivals])
+    return differences.sub_(bases[0].value if shared else torch.stack([base.value for base in bases]))
 
 
 def resolve(wanted: Iterable[Weights]) -> None:
@@ -217,17 +232,17 @@ def _plan(wanted: Iterable[Weights]) -> tuple[dict[Weights, list[Weights]], dict
     users: dict[Weights, list[Weights]] = {each: [] for each in wanted if each.value is None}
     blockers, ready, unvisited = {}, [], list(users)
     for each in unvisited:
-        inputs = each.inputs
-        if type(each) is Merged and each.fusable():
-            inputs = [each.model, *(arrival.inputs[0] for arrival in each.arrivals)]
-        lacking = dict.fromkeys(source for source in inputs if source.value is None)
-        for source in lacking:
-            if source not in users:
-                users[source] = []
-                unvisited.append(source)
-            users[source].append(each)
+        lacking = 0
+        for source in each.needs():
+            if source.value is None:
+                lacking += 1
+                if source in users:
+                    users[source].append(each)
+                else:
+                    users[source] = [each]
+                    unvisited.append(source)
         if lacking:
-            blockers[each] = len(lacking)
+            blockers[each] = lacking
         else:
             ready.append(each)
     return users, blockers, ready

@@ -1,7 +1,8 @@
 """A node's clock, processor and mailbox in the event engine."""
 
+import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -12,13 +13,15 @@ lazy import torch
 
 from netsim.core import draws
 from netsim.core.errors import RunError
-from netsim.kernel.clock import CLOSING, cancel, wait
+from netsim.kernel.clock import CLOSING, cancel
 from netsim.kernel.closing import transfer_time
 from netsim.kernel.deferred import Weights
 from netsim.kernel.messages import Message
 from netsim.kernel.peer import Inbox, Peer
 from netsim.kernel.wire import Blob
 lazy from netsim.kernel.event import Run
+
+Waiting = Generator[Event, Any]
 
 _ALONE = np.zeros(1, np.int64)
 _by_round = attrgetter("round")
@@ -30,9 +33,13 @@ class Host(Peer):
     def __init__(self, run: Run, id: int) -> None:
         super().__init__(run.batch, run.worlds, _ALONE, run.ids[id : id + 1])
         self.id, self._run, self._clock = id, run, run.clock
+        self._crashes = run.world.network.outages if run.crashes else None
+        self._is_master = id == run.world.network.master
+        self._linked: list[int] | None = None  # the neighbours, if they never change
         self._mailbox: deque[Message] | None = None
         self._receiving: Any = None  # the event that ends a wait for messages
         self._expected = 1
+        self._timeout: Event | None = None
         self._reported = 0
         self._flops = self._compute = self._transfer = 0.0
         self._working = (0.0, 0.0)  # until when, and for how long
@@ -85,35 +92,17 @@ class Host(Peer):
 
     async def sleep(self, seconds: Any = 0.0, *, until: Any = 0.0) -> None:
         """For some seconds, or until a time if that is later."""
-        if (end := max(self._clock.now + seconds, until)) > self._clock.now:
-            await self._block(self._clock.fire(Event(self._clock), end))
+        now = self._clock._now
+        if (end := until if until > now + seconds else now + seconds) > now:
+            await self._block(self._clock.at(end))
 
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
-        await self.work(flops.item() if hasattr(flops, "item") else flops)
+        await self._work(flops.item() if hasattr(flops, "item") else flops)
         return update(state, *arguments) if self._computes else state
 
     async def work(self, flops: float) -> None:
         """Takes the time that `flops` need. A crash pauses the work."""
-        run, clock = self._run, self._clock
-        speed = run.speeds[self.id]
-        left = flops / speed
-        while True:
-            down = run.world.network.outages.down_after(self.id, clock.now) if run.crashes else inf  # type: ignore[union-attr]
-            end, start = clock.now + left, clock.now
-            span = left if end <= down else down - start
-            self._flops += flops if span == left else span * speed
-            self._compute += span
-            self._working = (min(end, down), span)
-            if span:
-                if run.trace:
-                    run.trace.span(self.id, "compute", start, start + span)
-                await wait(clock.fire(Event(clock), min(end, down)))
-            if run.crashes:
-                await self._recover()
-            if span == left:
-                return
-            left -= span
-            flops = left * speed
+        await self._work(flops)
 
     def send(self, to: int, payload: Any = None, note: Any = None, *, reliable: bool = False) -> None:
         """Starts a message to any node, and returns at once. It carries weights, a flat tensor, a shard or a Blob."""
@@ -128,15 +117,13 @@ class Host(Peer):
     async def flush(self) -> None:
         """Waits until this node's messages have left it."""
         transport = self._run.transport
-        while (left := transport.left(self.id)) > self._clock.now:  # a later transfer may slow those under way
+        while (left := transport.left(self.id)) > self._clock._now:  # a later transfer may slow those under way
             await (self._block(transport.drained(self.id)) if left == inf else self.sleep(until=left))
 
     async def recv(self, timeout: float = inf, *, newest: bool = False) -> Any:
         """The next `Message`, or None after `timeout`. With `newest`, that of the latest round, dropping the rest."""
         if not self._mailbox:
-            timer = self._expect(1, timeout)
-            await self._block(self._receiving)
-            cancel(timer)
+            await self._block(self._expect(1, timeout))
             if not self._mailbox:
                 return None
         if newest and len(self._mailbox) > 1:
@@ -146,14 +133,15 @@ class Host(Peer):
     async def gather(self, count: int, timeout: float = inf) -> list[Message]:
         """Takes all the messages that have arrived, once there are `count` or after `timeout`. It wakes only once."""
         if len(self._mailbox or ()) < count:
-            timer = self._expect(count, timeout)
-            await self._block(self._receiving)
-            cancel(timer)
+            await self._block(self._expect(count, timeout))
         return self.received()
 
     def received(self) -> list[Message]:
         """Takes all the messages that have arrived, without waiting."""
-        messages, self._mailbox = list(self._mailbox or ()), None
+        if not self._mailbox:
+            return []
+        messages = list(self._mailbox)
+        self._mailbox.clear()
         return self._taken(messages)
 
     def exchange(
@@ -168,9 +156,8 @@ class Host(Peer):
         return self._run.fanout.exchange(self, model, per_edge, quorum, deadline, staleness)
 
     def report(self, round: int, model: Any = None) -> None:
-        self._run.progress.report(
-            self, round, model.clone() if self._batch.learns and torch.is_tensor(model) else model
-        )
+        tensor = self._batch.learns and hasattr(model, "clone")
+        self._run.progress.report(self, round, model.clone() if tensor else model)
         self._reported = round
 
     def record(self, name: str, value: float) -> None:
@@ -187,10 +174,11 @@ class Host(Peer):
             raise RunError(f"node {self.id} cannot send to {to!r}")
         if type(payload) is Blob:
             size = payload.nbytes
-        elif isinstance(payload := _frozen(payload), Weights):
-            if payload.value is not None and payload.value.shape != run.initial.value.shape:
+        elif isinstance(payload, Weights) or isinstance(payload := _frozen(payload), Weights):
+            value = payload.value
+            if value is not None and value.shape != run.initial.value.shape:
                 raise RunError(f"node {self.id} sent a tensor that is not a flat model; use `note`, or a Blob")
-            size = (run.batch.down if self.id == run.world.network.master else run.batch.up).nbytes
+            size = (run.batch.down if self._is_master else run.batch.up).nbytes
         else:
             size = 0 if payload is None else payload.nbytes
         message = Message(self.id, to, payload, note, self.round, run.samples[self.id])
@@ -204,60 +192,93 @@ class Host(Peer):
         self._run.transport.send(message, outcome, reliable)
         return True
 
-    def _expect(self, count: int, timeout: float) -> Event | None:
-        """Has `_receiving` happen once the mailbox holds `count`. Returns the timer."""
-        self._receiving, self._expected = Event(self._clock), count
-        return self._clock.call(self._clock.now + timeout, self._give_up, None, CLOSING) if timeout < inf else None
+    def _expect(self, count: int, timeout: float) -> Event:
+        """Happens once the mailbox holds `count`, or after `timeout`."""
+        self._receiving = woken = Event(self._clock)
+        self._expected = count
+        if timeout < inf:
+            self._timeout = self._clock.call(self._clock.now + timeout, lambda _: self._wake(None), None, CLOSING)
+        return woken
 
     def _put(self, message: Message) -> None:
         if self._mailbox is None:
             self._mailbox = deque()
         self._mailbox.append(message)
         if self._receiving and len(self._mailbox) >= self._expected:
-            woken, self._receiving = self._receiving, None
-            self._clock.fire(woken, self._clock.now, message)
+            self._wake(message)
 
-    def _give_up(self, _: Event) -> None:
-        if self._receiving:
-            woken, self._receiving = self._receiving, None
-            woken.succeed()
+    def _wake(self, message: Message | None) -> None:
+        self._clock.fire(self._receiving, self._clock._now, message)
+        self._receiving = None
+        if self._timeout:
+            cancel(self._timeout)
+            self._timeout = None
 
     def _taken(self, messages: Sequence[Message]) -> Any:
         if not self._run.gate.idle:
             self._run.gate.forge(messages)
         return messages
 
-    async def _block(self, event: Event) -> None:
+    @types.coroutine
+    def _work(self, flops: float) -> Waiting:
+        run, clock = self._run, self._clock
+        speed = run.speeds[self.id]
+        left = flops / speed
+        while True:
+            start = clock._now
+            span, end = left, start + left
+            if self._crashes and (down := self._crashes.down_after(self.id, start)) < end:
+                span, end = down - start, down
+            self._flops += flops if span == left else span * speed
+            self._compute += span
+            self._working = (end, span)
+            if span:
+                if run.trace:
+                    run.trace.span(self.id, "compute", start, start + span)
+                yield clock.at(end)
+            if self._crashes:
+                yield from self._recover()
+            if span == left:
+                return
+            left -= span
+            flops = left * speed
+
+    @types.coroutine
+    def _block(self, event: Event) -> Waiting:
         """Waits for an event, whose value may be the message that ends the wait."""
-        self._blocked_since = self._clock.now
-        self._unblock(await wait(event), self._clock.now)
-        if self._run.crashes:
-            await self._recover()
+        self._blocked_since = self._clock._now
+        self._unblock((yield event), self._clock._now)
+        if self._crashes:
+            yield from self._recover()
 
     def _unblock(self, message: Any, now: float) -> None:
         if (start := self._blocked_since) is not None:
-            sent, arrival = (message.sent, now) if message else (0.0, 0.0)
-            self._transfer += transfer_time(start, now, min(self._run.left(self.id), now), sent, arrival)
+            left = self._run.left(self.id)
+            if message or left > start:
+                sent, arrival = (message.sent, now) if message else (0.0, 0.0)
+                self._transfer += transfer_time(start, now, left, sent, arrival)
             self._blocked_since = None
 
-    async def _recover(self) -> None:
-        outages = self._run.world.network.outages
-        if outages and (up := outages.up_after(self.id, self.now)) > self.now:
+    @types.coroutine
+    def _recover(self) -> Waiting:
+        """Waits until this node is up."""
+        if self._crashes and (up := self._crashes.up_after(self.id, now := self._clock.now)) > now:
             self._run.baton.drop(self.id)
             if up == inf:
                 self._run.retire(self)
-            await wait(self._clock.fire(Event(self._clock), up) if up < inf else Event(self._clock))
+            yield self._clock.at(up) if up < inf else Event(self._clock)
 
     def _neighbours(self, round: int) -> list[int]:
-        network = self._run.world.network
-        links = network.links_out(self.id)
-        if network.outages and len(links):
-            links = links[network.outages.cut(links, self.now, self.now, round) == inf]
-        return network.dst[links].tolist()
+        if self._linked is None:
+            network = self._run.world.network
+            links = network.links_out(self.id)
+            if network.outages and len(links):
+                return network.dst[links[network.outages.cut(links, self.now, self.now, round) == inf]].tolist()
+            self._linked = network.dst[links].tolist()
+        return self._linked.copy()
 
     def _aggregation_key(self) -> int:
-        master = self.id == self._run.world.network.master
-        return draws.fold(self._run.world.root("aggregation"), 0 if master else self.id + 1, self.round)
+        return draws.fold(self._run.world.root("aggregation"), 0 if self._is_master else self.id + 1, self.round)
 
 
 def _frozen(payload: Any) -> Any:

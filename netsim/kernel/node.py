@@ -1,7 +1,7 @@
 """One node's view of the world in the event engine: everything that a protocol can do."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -12,7 +12,7 @@ lazy import torch
 
 from netsim.core.errors import RunError
 from netsim.kernel.clock import CLOSING, cancel
-from netsim.kernel.deferred import Merged, Trained, Weights
+from netsim.kernel.deferred import Averaged, Merged, Trained, Update, Weights
 from netsim.kernel.host import Host
 from netsim.kernel.messages import Call, Message
 from netsim.kernel.tasks import Shard, Shards, training_key
@@ -26,6 +26,7 @@ class Node(Host):
     """A node sees its own state, its data and its messages; never another's state, and never who attacks."""
 
     _jobs = 0
+    _own_shard: Shard | None = None
     _calls: dict[Call, None] | None = None  # this node's open requests
     _serving: Call | None = None  # the last request that it took, until it answers
 
@@ -70,7 +71,8 @@ class Node(Host):
 
         def withdraw(_: Event) -> None:
             for call in calls:
-                self._close(call)
+                if call.open:
+                    self._close(call)
 
         calls = [self._call(node, payload, note, collect, reliable, deadline) for node in nodes]
         timer = self._clock.call(self.now + deadline, close) if deadline < inf else None
@@ -119,7 +121,9 @@ class Node(Host):
                 break
             await self.sleep(until=change)
         if count is not None and count < len(candidates):
-            return sorted(int(candidates[at]) for at in self.random(*address).choice(len(candidates), count, False))
+            return sorted(
+                [int(candidates[at]) for at in self.random(*address).choice(len(candidates), count, False).tolist()]
+            )
         return list(map(int, candidates))
 
     def _call(
@@ -130,8 +134,7 @@ class Node(Host):
         if self._calls is None:
             self._calls = {}
         self._calls[call] = None
-        outages = self._run.world.network.outages
-        if self._run.crashes and outages and (down := outages.down_after(to, self.now)) < inf:
+        if self._crashes and (down := self._crashes.down_after(to, self.now)) < inf:
             call.timer = self._clock.call(down, lambda _: self._fail(call))
         self._post(message, self._requested, reliable)
         return call
@@ -142,8 +145,7 @@ class Node(Host):
             raise RunError(f"node {self.id} replied to a message that was no request")
         spent, self._serving = self._flops - call.spent, None
         self._run.world.ledger.counts["wasted_flops"] += spent  # until the answer is taken
-        outages = self._run.world.network.outages
-        if self._run.crashes and outages and outages.down_after(self.id, call.held_since) <= self.now:
+        if self._crashes and self._crashes.down_after(self.id, call.held_since) <= self.now:
             return None
         message = self._message(request.sender, payload, None)
         message.round, message.call, message.flops = request.round, call, spent
@@ -154,7 +156,7 @@ class Node(Host):
         assert message.call
         if not arrived:
             return self._fail(message.call)
-        message.call.held_since = self.now
+        message.call.held_since = self._clock._now
         self._run.deliver(message, True)
 
     def _answered(self, message: Message, arrived: bool) -> None:
@@ -177,8 +179,9 @@ class Node(Host):
 
     def _close(self, call: Call) -> Any:
         sink, call.sink, call.open = call.sink, None, False
-        cancel(call.timer)
-        cancel(call.deadline)
+        if call.timer or call.deadline:
+            cancel(call.timer)
+            cancel(call.deadline)
         assert self._calls is not None
         self._calls.pop(call, None)
         return sink
@@ -199,28 +202,28 @@ class Node(Host):
     @property
     def shard(self) -> Shard:
         """This node's raw rows."""
-        return self._shards.of(self.id, self.round)
+        return self._shard(self.round)
 
     def joined(self, shards: Sequence[Shard]) -> Shard:
         return self._shards.joined(shards)
 
     async def train(self, model: Weights, round: int | None = None, shard: Shard | None = None) -> Weights:
         """Trains by the protocol's learner, for the time that takes. Without a `round`, jobs are numbered in turn."""
-        run, learner = self._run, self._shards.task.learner
+        run, learner, of_round = self._run, self._shards.task.learner, round or self.round
         self._jobs += 1
-        shard = shard or self._shards.of(self.id, round or self.round)
-        least = learner.flops(len(shard.rows), len(shard.validation), round or self.round)
+        shard = shard or self._shard(of_round)
+        least = learner.flops(len(shard.rows), len(shard.validation), of_round)
         if not run.batch.learns:
-            await self.work(least)
+            await self._work(least)
             return Weights()
         key = training_key(run.world, self.id if self.id < self.nodes else 2**31, round or self._jobs)
-        trained = run.deferred(Trained(model, learner, shard, key, round or self.round), least)
+        trained = run.deferred(Trained(model, learner, shard, key, of_round), least)
         if learner.stops_early:
             run.uncosted.append(run.keep(trained))
-        await self.work(least)
+        await self._work(least)
         if learner.stops_early:  # by now the jobs that started meanwhile can be stacked with this one
             await run.force(trained)
-            await self.work(max(0.0, trained.flops - least))
+            await self._work(max(0.0, trained.flops - least))
         if not self._attacks:
             run.last_honest = trained
         return trained
@@ -231,8 +234,8 @@ class Node(Host):
             return await super().train_own(x, round)
         run, task, key = self._run, self._shards.task, training_key(self._run.world, self.id, round)
         start = Weights(task.repaired(x[0]))
-        trained = run.keep(Trained(start, task.learner, self._shards.of(self.id, round), key, round))
-        await self.work(self.data.flops.item())
+        trained = run.keep(Trained(start, task.learner, self._shard(round), key, round))
+        await self._work(self.data.flops.item())
         await run.force(trained)
         return trained.value[None].clone()  # a view would keep the whole stack
 
@@ -252,22 +255,25 @@ class Node(Host):
         An update is a payload less the weights that its sender started from. For messages that are no replies, and with
         `whole`, it is the payload less `model`. `with_own` counts `model` itself as one more input.
         """
-        run, task, count = self._run, self._shards.task, len(messages)
-        parts = zip(messages, weights or [1.0] * count, scales or [1.0] * count, strict=True)
-        if not (inputs := [part for part in parts if part[0].ok and part[1] > 0]):
+        run, round, ones = self._run, self.round, [1.0] * len(messages)
+        updates: list[Update] = []
+        senders, staleness = [], 0
+        for message, weight, scale in zip(messages, weights or ones, scales or ones, strict=True):
+            if message.ok and weight > 0:
+                updates.append((message.payload, model if whole else message.base or model, weight, scale))
+                senders.append(message.sender)
+                staleness += round - message.round if round > message.round else 0
+        if not updates:
             return model
-        senders = [message.sender for message, _, _ in inputs]
-        run.stale(sum(max(0, self.round - message.round) for message, _, _ in inputs), len(inputs))
-        key = self._aggregation_key() if not aggregator.linear else 0
-        await self.work(float(aggregator.flops(len(inputs) + with_own, task.size)))
+        run.stale(staleness, len(updates))
+        if with_own:
+            updates.append((model, model, 1.0, 1.0))
+        task, key = self._shards.task, 0 if (linear := aggregator.linear) else self._aggregation_key()
+        await self._work(float(aggregator.flops(len(updates), task.size)))
         if not run.batch.learns:
             return Weights()
-        rows = [(each.payload, model if whole else each.base or model, weight, scale) for each, weight, scale in inputs]
-        if with_own:
-            rows.append((model, model, 1.0, 1.0))
-        arrivals, bases, shares, factors = zip(*rows, strict=True)
-        reject = partial(run.reject, senders)
-        return run.deferred(Merged(model, arrivals, bases, shares, factors, aggregator, key, task, reject))
+        kind = Averaged if linear else Merged
+        return run.deferred(kind(model, updates, aggregator, key, task, partial(run.reject, senders)))
 
     async def value(self, weights: Weights) -> torch.Tensor:
         """A copy of the weights as a flat tensor. Asking often keeps training from being stacked."""
@@ -292,7 +298,13 @@ class Node(Host):
         if self._computes and not self._attacks:
             self._run.progress.recorder.evaluators[0].baseline(name, self.id, fit)
 
-    @property
+    def _shard(self, round: int) -> Shard:
+        """Only an attacker's rows can differ from round to round."""
+        if self._attacks or not self._own_shard:
+            self._own_shard = self._shards.of(self.id, round)
+        return self._own_shard
+
+    @cached_property
     def _shards(self) -> Shards:
         if not (shards := self._run.world.shards):
             raise RunError("training needs a finite data set, and a protocol that learns")

@@ -29,7 +29,7 @@ class Router:
         return place if place < last and self._senders[place] == src else None
 
     def is_up(self, link: int, time: float, round: int) -> bool:
-        return not self._outages or self._outages.cut(np.array([link]), time, time, round)[0] == inf
+        return not self._outages or self._outages.path_cut((link,), time, time, round) == inf
 
     def path(self, src: int, dst: int, time: float, round: int, always_up: bool = False) -> tuple[int, ...] | None:
         """None if no path is up."""
