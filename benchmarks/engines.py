@@ -15,7 +15,7 @@ from netsim.core import draws
 from netsim.kernel.batch import Batch
 from netsim.kernel.engines import simulate
 from netsim.kernel.experiment import Experiment
-from netsim.kernel.lockstep import Lockstep
+from netsim.kernel.lockstep.engine import Lockstep
 from netsim.kernel.node import Node
 from netsim.kernel.outcome import Repetition
 from netsim.kernel.protocol import Protocol

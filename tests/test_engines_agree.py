@@ -1,5 +1,7 @@
 """The event engine defines what a scenario means, and lockstep must give the same."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,10 @@ from hypothesis import strategies as st
 
 from netsim.core.errors import InputError, RunError
 from netsim.kernel.engines import choose_engine, simulate, trace
+from netsim.kernel.experiment import Experiment
 from tests.simulating import assert_balanced, experiment, run, run_all
+
+CLOCKS = ("clock_s", "virtual_time_s")
 
 
 def among(*choices):
@@ -74,6 +79,26 @@ SCENARIOS = st.fixed_dictionaries(
         "compression": among("half", "quantize", {"kind": "top_k", "share": 0.5}),
     },
 )
+UPLINKS = among("40 kbit/s", between("20 kbit/s", "200 kbit/s"))
+CRASHES = among(
+    {"crash": {"nodes": [1], "at": "9 ms"}},
+    {"crash": {"nodes": [0, 2], "at": 0}},
+    {"crash": {"nodes": [1], "at": "10 ms", "recover": "30 ms"}},
+    {"crash": {"mean_up": "30 ms", "mean_down": "10 ms"}},
+    {"crash": {"mean_up": "60 ms"}},
+    {"crash": {"share": 1.0, "at": "20 ms"}},
+    {"availability": {"period": "20 ms", "length": "15 ms"}},
+)
+INTERRUPTIONS = table(
+    nodes=st.fixed_dictionaries({"uplink": UPLINKS}),
+    faults=CRASHES,
+    stop=table(time=among("1 us", "10 ms", "33 ms", "70 ms"), bytes=among("10 B", "400 B", "1111 B")),
+    evaluate_every=among("5 ms", "7 ms", 4),
+)
+
+
+def merged(scenario, more):
+    return scenario | {key: scenario[key] | value if key in scenario else value for key, value in more.items()}
 
 
 def completed(scenario):
@@ -92,22 +117,20 @@ def outcome(engine, scenario):
         return None
 
 
-def assert_agree(first, second, tolerance=1e-9):
+def assert_agree(first, second, tolerance=1e-9, exact=CLOCKS):
     """Clocks and counts to the bit, and sums to rounding."""
     assert first.tables.keys() == second.tables.keys()
     for name, columns in (first.tables | {"weights": first.weights, "metrics": first.metrics}).items():
         others = getattr(second, name) if name in ("weights", "metrics") else second.tables[name]
         assert columns.keys() == others.keys()
         for key, values in columns.items():
-            if np.asarray(values).dtype != float or key in ("clock_s", "virtual_time_s"):
+            if np.asarray(values).dtype != float or key in exact:
                 np.testing.assert_equal(values, others[key], err_msg=f"{name}.{key}")
             else:
                 np.testing.assert_allclose(values, others[key], tolerance, tolerance, err_msg=f"{name}.{key}")
 
 
-@settings(max_examples=120)
-@given(SCENARIOS.map(completed))
-def test_engines_agree(scenario):
+def assert_engines_agree(scenario):
     events, lockstep = outcome("event", scenario), outcome("lockstep", scenario)
     assert (events is None) == (lockstep is None)
     for first, second in zip(events or (), lockstep or (), strict=True):
@@ -115,15 +138,29 @@ def test_engines_agree(scenario):
         assert_agree(first, second)
 
 
-@settings(max_examples=40)
+@settings(max_examples=100)
 @given(SCENARIOS.map(completed))
-def test_messages_sent_one_by_one_agree_with_the_fan_out(scenario):
-    """A byte budget, here never reached, makes each message a transfer of its own."""
-    scenario |= {"repetitions": 1}
-    fanned, single = outcome("event", scenario), outcome("event", scenario | {"stop": {"bytes": "1 GB"}})
+def test_engines_agree(scenario):
+    assert_engines_agree(scenario)
+
+
+@settings(max_examples=150)
+@given(SCENARIOS.map(completed), INTERRUPTIONS)
+def test_engines_agree_with_uplinks_crashes_limits_and_a_time_grid(scenario, interruptions):
+    assert_engines_agree(merged(scenario, interruptions))
+
+
+@settings(max_examples=60)
+@given(SCENARIOS.map(completed), table(nodes=st.fixed_dictionaries({"uplink": UPLINKS}), faults=CRASHES))
+def test_messages_sent_one_by_one_agree_with_the_fan_out(scenario, more):
+    """Single messages share an uplink in the general flow model, which rounds otherwise."""
+    scenario = merged(scenario, more) | {"repetitions": 1}
+    fanned = outcome("event", scenario)
+    with mock.patch.object(Experiment, "contended", True):
+        single = outcome("event", scenario)
     assert (fanned is None) == (single is None)
     if fanned:
-        assert_agree(fanned[0], single[0])
+        assert_agree(fanned[0], single[0], exact=() if "nodes" in more else CLOCKS)
 
 
 @settings(max_examples=40)
@@ -135,14 +172,42 @@ def test_messages_sent_one_by_one_agree_with_the_fan_out(scenario):
         {"crash": {"nodes": [1], "at": "9 ms"}},
         {"crash": {"mean_up": "30 ms", "mean_down": "10 ms"}},
     ),
-    among("unlimited", "40 kbit/s"),
+    table(uplink=UPLINKS, downlink=UPLINKS),
 )
-def test_what_only_the_event_engine_runs_is_accounted_for(scenario, staleness, faults, uplink):
+def test_what_only_the_event_engine_runs_is_accounted_for(scenario, staleness, faults, nodes):
     scenario["protocol"] = {"deadline": "1 s"} | scenario["protocol"] | {"staleness": staleness}
-    scenario["nodes"] = scenario.get("nodes", {}) | {"uplink": uplink}
-    result = run("event", **scenario | {"faults": faults})
+    result = run("event", **merged(scenario, {"nodes": nodes}) | {"faults": faults})
     assert_balanced(result)
     assert result.metrics["rounds"] == 6 and np.isfinite(result.weights["x"]).all()
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"stop": {"accuracy": 0.4}},
+        {"stop": {"accuracy": 0.4, "bytes": "150 kB"}, "evaluate_every": 2},
+        {"stop": {"time": "25 ms"}, "evaluate_every": "4 ms"},
+        {"faults": {"crash": {"mean_up": "40 ms"}}, "evaluate_every": "10 ms"},
+    ],
+    ids=["accuracy", "accuracy or bytes", "time on a grid", "crashes on a grid"],
+)
+def test_engines_score_the_same_models_where_nodes_are_in_different_rounds(more):
+    scenario = {
+        "rounds": 12,
+        "repetitions": 2,
+        "data": "digits",
+        "model": "logistic",
+        "topology": {"kind": "ring", "nodes": 6},
+        "nodes": {"speed": {"kind": "lognormal", "median": "300 MFLOP/s", "sigma": 0.7}},
+        "protocol": {"kind": "gossip", "mode": "average", "quorum": 1},
+    }
+    for events, lockstep in zip(*(run_all(each, **scenario | more) for each in ("event", "lockstep")), strict=True):
+        assert np.ptp(events.tables["nodes"]["messages_sent"]) > 0
+        np.testing.assert_equal(events.tables["links"], lockstep.tables["links"])
+        for name, curve in events.tables["rounds"].items():
+            np.testing.assert_allclose(curve, lockstep.tables["rounds"][name], 1e-4 if name == "loss" else 1e-9)
+        for name, weights in events.weights.items():
+            np.testing.assert_allclose(weights, lockstep.weights[name], atol=1e-4)
 
 
 @pytest.mark.parametrize("protocol", [{"kind": "trust_mtl"}, {"kind": "gossip", "mode": "average"}])
@@ -192,10 +257,8 @@ def test_a_trace_shows_every_message():
     ("keys", "reason"),
     [
         ({"protocol": {"kind": "trust_mtl", "staleness": 1}}, "do not align"),
-        ({"nodes": {"uplink": "1 Mbit/s"}}, "other traffic"),
-        ({"faults": {"crash": {"nodes": [0], "at": "1 s"}}}, "crash"),
-        ({"stop": {"time": "1 s"}}, "mid-round"),
-        ({"evaluate_every": "1 s"}, "time grid"),
+        ({"nodes": {"downlink": "1 Mbit/s"}}, "other senders"),
+        ({"data": "digits", "stop": {"accuracy": 0.5}, "evaluate_every": "1 s"}, "time grid"),
     ],
 )
 def test_lockstep_is_refused_where_it_would_be_wrong(keys, reason):

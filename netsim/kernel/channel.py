@@ -1,7 +1,7 @@
 """What a link does to a message. Both engines, and single messages and fan-outs alike, go through `passage`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from netsim.core.spread import Floats, Ids
 from netsim.kernel.world import Pairs, World
 from netsim.network.graph import Mask
 from netsim.network.platform import Link
+from netsim.network.uplinks import Uplinks
 
 TRIES = 100  # after which a reliable link gives up
 _LATE = 256  # late messages that may gather before those that have landed are forgotten
@@ -66,7 +67,7 @@ def either(loss: Any, other: Any) -> Any:
 
 
 class Passage(NamedTuple):
-    """The messages of one round, by slot."""
+    """The messages of one round, by link."""
 
     left: Any  # when each has left its sender
     arrival: Floats  # infinite if it never does
@@ -106,23 +107,23 @@ class Late:
 
 
 class Channel:
-    """A fixed set of links `[row, slot]` that each carry one message a round, and share no capacity."""
+    """A fixed list of links that each carry one message a round. It holds all the links of each of its senders."""
 
-    def __init__(self, pairs: Pairs, links: Ids, valid: Mask | None = None) -> None:
-        self.pairs, self.links, self.valid = pairs, links, valid
-        world = pairs.worlds[0]
-        self._link = world.experiment.link
-        self._silent = bool(world.experiment.attack and world.experiment.attack.silent)
+    def __init__(self, pairs: Pairs, links: Ids) -> None:
+        self.pairs, self.links = pairs, links
+        experiment = pairs.worlds[0].experiment
+        self._link = experiment.link
+        self._silent = bool(experiment.attack and experiment.attack.silent)
         self._latency, self._jitter, self.bandwidth, self._loss = map(
             self._gathered, ("latency", "jitter", "bandwidth", "loss")
         )
+        self._uplinks = self._shared_uplinks() if experiment.limits_uplinks else None
         self._jitters = bool(np.any(self._jitter))
         self._radio_loses = any(each.radio_loses for each in pairs.worlds)
         self._lossy = bool(np.any(self._loss)) or self._radio_loses
         self.fails = any(each.network.outages for each in pairs.worlds)
         self.lossless = not (self._lossy or self.fails or self._silent)
         """Whether every message is sent and arrives."""
-        self.plain = self.lossless and valid is None
         self._flights: list[Floats] = [] if self._jitters else [np.broadcast_to(self._latency, links.shape).copy()]
         self._first = 0
         self._messages: Any = 0
@@ -130,79 +131,88 @@ class Channel:
         self._dropped: Any = 0
         self._payload: Any = 0.0
 
-    def transmit(self, start: Any, size: float, round: int) -> Passage:
-        """Sends `size` bytes on each link, at `start` or its own entry of it."""
-        if self.plain:
+    def transmit(self, start: Any, size: float, round: int, allowed: Callable[[Floats], Mask] | None = None) -> Passage:
+        """Sends `size` bytes on each link, at `start` or its own entry of it.
+
+        `allowed` hears how many bytes each message would put on the wire, and says which are sent.
+        """
+        if self.lossless and not allowed:
             self._messages += 1
             self._bytes += size
-            left = start + size / self.bandwidth
+            self._payload += size
+            left = start + self.leaving(size)
             arrival = left + self.flights(round)
             return Passage(left, arrival, arrival, arrival, None, size)
 
-        nothing = np.zeros(self.links.shape, bool)
         wire: Any = size
-        delay, lost = self.flights(round), nothing
+        delay, lost, tried = self.flights(round), np.zeros(len(self.links), bool), np.ones(len(self.links), bool)
         if self._lossy:
             loss = self._loss
             if self._radio_loses:
                 loss = either(loss, self.pairs.radio("loss", start, round, round, self.pairs.displaced(round)))
             wire, repeats, lost = passage(self._link, size, self._latency, loss, self._key(round))
             delay = delay + repeats
-        left = start + wire / self.bandwidth
+        cut: Any = np.inf
+        if self.fails:
+            longest = self._uplinks.at_most(wire) if self._uplinks else wire / self.bandwidth
+            cut = self.cut(start, start + longest + delay, round)
+        up = cut > start
+        if self._silent:
+            tried = ~self.pairs.attacking(round)
+        if allowed:
+            tried = tried & allowed(wire * (tried & up))
+        sent = tried & up
+        wire = wire * sent
+        left = start + self.leaving(wire, cut - start)
         ends = due = left + delay
         answer = due if self._link.reliable else np.where(lost, np.inf, due)
-        sent = ~nothing if self.valid is None else self.valid
-        if self._silent:
-            sent = sent & ~self.pairs.attacking(round)
-            answer = np.where(sent, answer, np.inf)
         if self.fails:
-            cut = self.cut(start, due, round)
-            sent, lost = sent & (cut > start), lost | (cut < np.inf)
+            cut = np.where(cut <= due, cut, np.inf)
+            lost = lost | (cut < np.inf)
             left, answer, ends = np.minimum(left, cut), np.minimum(answer, cut), np.minimum(due, cut)
-        if self.valid is not None:
-            answer = np.where(self.valid, answer, -np.inf)
-        wire, arrives = wire * sent, sent & ~lost
+        arrives = sent & ~lost
         self._messages += sent
         self._bytes += wire
         self._dropped += sent & lost
         self._payload += size * arrives
         left, ends = np.where(sent, left, -np.inf), np.where(sent, ends, -np.inf)
-        return Passage(left, np.where(arrives, due, np.inf), answer, ends, sent, wire)
+        return Passage(left, np.where(arrives, due, np.inf), np.where(tried, answer, np.inf), ends, sent, wire)
+
+    def leaving(self, wire: Any, until: Any = np.inf) -> Any:
+        """How long these bytes take to leave on each link. One that fails after `until` gives way to the others."""
+        return self._uplinks.durations(wire, until) if self._uplinks else wire / self.bandwidth
 
     def flights(self, round: int) -> Floats:
         """Each message's latency and jitter. Rounds are best asked for in order."""
         if not self._jitters:
             return self._flights[0]
         if not 0 <= round - self._first < len(self._flights):
-            rounds = np.arange(round, round + min(128, 1 + _BLOCK // self.links.size))
-            key = self._key(rounds.reshape(-1, *[1] * self.links.ndim))
-            self._first, self._flights = round, list(flight(self._latency, self._jitter, key))
+            rounds = np.arange(round, round + min(128, 1 + _BLOCK // len(self.links)))
+            self._first, self._flights = round, list(flight(self._latency, self._jitter, self._key(rounds[:, None])))
         return self._flights[round - self._first]
 
     def cut(self, start: Any, end: Any, round: int) -> Floats:
         def ask(world: World, links: Ids, start: Any, end: Any) -> Any:
             outages = world.network.outages
-            return outages.cut(links, start, end, round) if outages and len(world.network.src) else links + np.inf
+            return outages.cut(links, start, end, round) if outages and len(links) else links + np.inf
 
         return self.pairs.by_world(ask, self.links, start, end)
 
     def settle(self) -> None:
         """Enters the counts in each world's ledger."""
-        counts = (self._messages, self._bytes, self._dropped, self._bytes if self.plain else self._payload)
-        valid = np.ones(self.links.shape, bool) if self.valid is None else self.valid
+        columns = np.broadcast_arrays(self.links, self._messages, self._bytes, self._dropped, self._payload)
         for world, rows in zip(self.pairs.worlds, self.pairs.rows, strict=True):
-            spread = (np.broadcast_to(values, valid.shape)[rows][valid[rows]] for values in (self.links, *counts))
-            world.ledger.direct(*spread)
+            world.ledger.direct(*(column[rows] for column in columns))
 
     def _gathered(self, name: str) -> Any:
-        """A link value by slot, or one float where all agree."""
+        """A value by link, or one float where all agree."""
+        values = self.pairs.by_world(lambda world, links: getattr(world.network, name)[links], self.links)
+        return float(values[0]) if len(values) and (values == values[0]).all() else values
 
-        def take(world: World, links: Ids) -> Floats:
-            values = getattr(world.network, name)
-            return values[links] if len(values) else np.ones(links.shape)
-
-        values = self.pairs.by_world(take, self.links)
-        return float(values.flat[0]) if values.size and (values == values.flat[0]).all() else values
+    def _shared_uplinks(self) -> Uplinks:
+        pairs = self.pairs
+        senders = pairs.by_world(lambda world, src: world.index * world.network.total + src, pairs.src)
+        return Uplinks(senders, self.bandwidth, pairs.by_world(lambda world, src: world.network.uplink[src], pairs.src))
 
     def _key(self, round: Any) -> Any:
         return draws.fold(self.pairs.key("channel"), round)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 lazy import torch
@@ -12,7 +13,7 @@ from netsim.core.settings import unknown
 from netsim.kernel.batch import Batch, Watcher
 from netsim.kernel.event import run_events
 from netsim.kernel.experiment import Experiment
-from netsim.kernel.lockstep import Lockstep
+from netsim.kernel.lockstep.engine import Lockstep, Stuck
 from netsim.kernel.outcome import Repetition, repetitions
 from netsim.kernel.trace import Trace, TraceFull
 from netsim.learning.device import full_precision
@@ -26,10 +27,10 @@ def against_lockstep(experiment: Experiment) -> str | None:
     """Why lockstep would not be exact, if it would not."""
     reasons = {
         f"the rounds of {experiment.protocol.kind!r} do not align": not experiment.protocol.aligned,
-        "nodes.uplink and nodes.downlink make delays depend on other traffic": experiment.contended,
-        "nodes crash": experiment.crashes,
-        "[stop] can end the run in mid-round": experiment.stop.applies,
-        "evaluation follows a time grid": experiment.evaluation_period is not None,
+        "nodes.downlink makes delays depend on other senders": experiment.contended,
+        "stop.accuracy on a time grid ends the run when some nodes are past it": (
+            experiment.stop.accuracy is not None and experiment.evaluation_period is not None
+        ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -72,8 +73,14 @@ def simulate(
     """Runs the repetitions with these numbers together, from their `checkpoint` if it exists."""
     engine = choose_engine(experiment, engine, timing_only)
     with full_precision(), _seldom_collecting():
-        batch = Batch(experiment, numbers, torch.device(device), timing_only, watch, checkpoint)
-        recorders = [Lockstep(batch).run()] if engine == "lockstep" else run_events(batch)
+        batch = partial(Batch, experiment, numbers, torch.device(device))
+        if engine == "lockstep":
+            with suppress(Stuck):
+                limits = None
+                if experiment.stop.bytes is not None:
+                    limits = Lockstep(batch(timing_only=not experiment.protocol.waits_for_results)).rehearse()
+                return list(repetitions(Lockstep(batch(timing_only, watch), limits).run()))
+        recorders = run_events(batch(timing_only, watch, checkpoint))
         return [*repetitions(recorder) for recorder in recorders]
 
 

@@ -39,8 +39,6 @@ def run_events(batch: Batch, trace: Trace | None = None) -> list[Recorder]:
         for run in runs:
             lives.enter_context(run.alive())
         _take_turns(batch, runs)
-    for run in runs:
-        run.progress.recorder.ended(np.array([run.end]))
     return [run.progress.recorder for run in runs]
 
 
@@ -248,8 +246,9 @@ class Run:
         raise stall(network.repetition, self.clock.now, dict(sorted(waits.items())) | idle, network.master)
 
     def _settle(self) -> None:
-        network, columns = self.world.network, self.world.ledger.nodes
         counts = self.world.ledger.counts
+        if "fanout" in vars(self):
+            self.fanout.settle()
         counts["all_down"] = not self._alive and all(node._ended == inf for node in self.nodes)
         counts["baton_never_moved"] = self.baton.never_moved
         for node in self.nodes:
@@ -259,13 +258,8 @@ class Run:
             node._compute -= unfinished
             node._flops -= unfinished * self.speeds[node.id] if unfinished else 0.0
             counts["wasted_flops"] += node._flops - node._serving.spent if node._serving else 0.0
-        for name, spent in (("compute_s", "_compute"), ("transfer_s", "_transfer"), ("flops", "_flops")):
-            columns[name] += [getattr(node, spent) for node in self.nodes]
-        columns["clock_s"] += [min(node._ended, self.end) for node in self.nodes]
-        for id, clock in enumerate(columns["clock_s"].tolist() if self.crashes else ()):
-            columns["offline_s"][id] = network.downtime(id, 0.0, clock)
+        spent = [(min(node._ended, self.end), node._compute, node._transfer, node._flops) for node in self.nodes]
+        self.world.ledger.timed(*np.array(spent).T)
         self.transport.settle()
-        if "fanout" in vars(self):
-            self.fanout.settle()
         self.gate.settle()
         self.progress.settle()

@@ -123,8 +123,12 @@ class Experiment(Platform):
 
     @property
     def contended(self) -> bool:
-        """Whether transfers on different links can slow each other."""
-        return any(limit.written != np.inf for limit in (self.nodes.uplink, self.nodes.downlink))
+        """Whether the messages that different nodes send to their neighbours can slow each other."""
+        return self.nodes.downlink.written != np.inf
+
+    @property
+    def limits_uplinks(self) -> bool:
+        return self.nodes.uplink.written != np.inf
 
     @property
     def target(self) -> float | None:

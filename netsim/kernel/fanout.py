@@ -24,6 +24,13 @@ from netsim.learning.device import upload
 lazy from netsim.kernel.event import Run
 lazy from netsim.kernel.host import Host
 
+_TURNS = 2**32  # more than there are nodes
+
+
+def _priority(round: int) -> int:
+    """Within one instant, exchanges close in the order of their rounds. Before each, its senders can take turns."""
+    return CLOSING + round * _TURNS
+
 
 @dataclass(slots=True)
 class _Heard:
@@ -68,7 +75,7 @@ class _Port:
         pairs = Pairs([world], self.receivers, np.full_like(self.receivers, node.id))
         self.channel = Channel(pairs, self.outward) if own_channel and self.degree else None
         self.rounds = self.released = self.staleness = 0
-        self.free = 0.0
+        self.free, self.waiting = 0.0, False
         self.excused: Any = None
         self.timer: Event | None = None
 
@@ -88,15 +95,11 @@ class Fanout:
         network, experiment = run.world.network, run.experiment
         self._degrees = np.diff(network.first_in)
         self._readers = sum(not node._retired for node in run.nodes)
-        self._shared = bool(
-            experiment.contended
-            or run.trace
-            or experiment.stop.bytes is not None
-            or not experiment.protocol.only_exchanges
-        )
+        self._budgeted = experiment.stop.bytes is not None
+        self._shared = bool(experiment.contended or run.trace or not experiment.protocol.only_exchanges)
         silent = experiment.attack and experiment.attack.silent
         troubled = self._shared or silent or network.outages or run.world.radio_loses or network.loss.any()
-        self._plain = not troubled and bool(self._degrees.all())
+        self._plain = not (troubled or experiment.limits_uplinks or self._budgeted) and bool(self._degrees.all())
         self._volleys = Volleys(run.world, run.clock, self._alert) if self._plain else None
         self._judged = bool(experiment.trust or experiment.attack)
         self._ports = [_Port(node, run.world, not (self._plain or self._shared)) for node in run.nodes]
@@ -112,6 +115,8 @@ class Fanout:
         elif port.free > clock._now:
             await node.sleep(until=port.free)
         start = clock._now
+        if self._budgeted:  # who still gets to send must not depend on how SimPy orders a tie
+            await wait(clock.fire(Event(clock), start, None, _priority(port.rounds + 1) - _TURNS + node.id + 1))
         port.rounds, port.staleness = port.rounds + 1, staleness
         opens = node._computes and not isinstance(model, Blob)
         self._send(port, start, model, per_edge, opens)
@@ -120,7 +125,7 @@ class Fanout:
         usable = port.slots.usable(port.rounds) if self._judged else None
         arrived, inbox.count = None, len(port.senders)
         if table:
-            port.event, port.start = Event(clock), start
+            port.event, port.start, port.waiting = Event(clock), start, True
             port.patient = patient = self._plain and quorum is None and deadline == inf
             table.waits[node.id] = port
             if not patient:
@@ -136,8 +141,7 @@ class Fanout:
                 arrived = ((table.arrival[port.inward] <= clock._now) & port.slots.valid[0])[None]
                 inbox.count, timely = np.count_nonzero(arrived), np.where(arrived[0], table.arrival[port.inward], 0.0)
                 arrival = timely.item(last := timely.argmax())
-            left = min(self._run.transport.left(node.id), clock._now) if self._shared else port.free
-            node._transfer += transfer_time(start, clock._now, left, table.starts[port.senders[last]], arrival)
+            self._waited(port, clock._now, table.starts[port.senders[last]], arrival)
             if self._judged:
                 port.slots.observe(table.number, arrived, partial(self._sent_at, table, port, arrived), staleness)
         latest = self._latest(port, inbox, staleness) if staleness else None
@@ -170,12 +174,19 @@ class Fanout:
         if self._volleys:
             self._volleys.settle()
         for port in self._ports:
+            if port.waiting:
+                self._waited(port, self._run.end, 0.0, 0.0)
             port.slots.settle()
             if port.channel:
                 port.channel.settle()
         for table in self._rounds.values():
             self._keep_late(table)
         self._late.settle(np.array([self._run.end]))
+
+    def _waited(self, port: _Port, end: float, sent: float, arrival: float) -> None:
+        left = self._run.transport.left(port.node.id) if self._shared else port.free
+        port.node._transfer += transfer_time(port.start, end, left, sent, arrival)
+        port.waiting = False
 
     def _send(self, port: _Port, now: float, model: Any, per_edge: Any, with_values: bool) -> None:
         node, number, degree = port.node, port.rounds, port.degree
@@ -190,10 +201,11 @@ class Fanout:
             degree = len(node._neighbours(number))
             self._send_singly(port, table, size)
         elif port.channel:
-            passage, spent = port.channel.transmit(now, size, number), size * degree
+            passage = port.channel.transmit(now, size, number, partial(self._paid, node) if self._budgeted else None)
             if passage.sent is not None:
-                degree, spent = int(np.count_nonzero(passage.sent)), passage.bytes.sum()
-            self._run.spend(node.id, spent)
+                degree = int(np.count_nonzero(passage.sent))
+            if not self._budgeted:
+                self._run.spend(node.id, size * degree if passage.sent is None else passage.bytes.sum())
             port.free = max(float(np.max(passage.left)), now)
             links = port.outward
             table.arrival[links], table.answer[links], table.ends[links] = passage.arrival, passage.answer, passage.ends
@@ -207,6 +219,10 @@ class Fanout:
             table.sent[node.id] = (model.clone(), None if per_edge is None else per_edge.clone(), degree)
         else:
             table.sent[node.id] = (None, None, degree)
+
+    def _paid(self, node: Host, wire: Floats) -> Any:
+        """Which of a node's messages the budget pays for."""
+        return np.array([not size or self._run.spend(node.id, size) for size in wire.tolist()])
 
     def _new_round(self, number: int) -> Round:
         table = self._rounds[number] = Round(number, self._degrees, len(self._network.src), self._readers, self._plain)
@@ -259,7 +275,7 @@ class Fanout:
                     arrivals = table.arrival[port.inward]
                     last = (slot := int(arrivals.argmax()), arrivals.item(slot))
                 del table.waits[receiver]
-                self._clock.fire(port.event, max(last[1], self._clock._now), last, CLOSING + table.number)
+                self._clock.fire(port.event, max(last[1], self._clock._now), last, _priority(table.number))
             else:
                 self._look(table, port)
 
@@ -288,22 +304,21 @@ class Fanout:
         arrival, answer = table.arrival[port.inward], self._answers(table, port)
         close = float(closing_time(port.start, arrival, answer, port.usable, port.quorum, port.deadline))
         cancel(port.timer)
-        certain = self._plain and port.quorum is None and not table.missing[node]
-        if not certain:
-            unknown = (table.answer[port.inward] == UNKNOWN) & (answer > now)
-            certain = close <= now or not unknown.any()
-        if certain:
+        needed, unsent = 0, table.answer[port.inward] == UNKNOWN
+        if close > now and unsent.any():
+            awaited = unsent & (answer > now)
+            needed = int(np.count_nonzero(awaited))
+            if port.quorum is not None:  # to which even a message that is no longer awaited may add
+                counted = (arrival < UNKNOWN) if port.usable is None else (arrival < UNKNOWN) & port.usable
+                needed = min(needed or port.quorum, max(1, port.quorum - int(np.count_nonzero(counted))))
+        if not needed:
             if close < UNKNOWN:
                 del table.waits[node]
-                self._clock.fire(port.event, max(close, now), None, CLOSING + table.number)
+                self._clock.fire(port.event, max(close, now), None, _priority(table.number))
             return
-        needed = int(np.count_nonzero(unknown))
-        if port.quorum is not None:
-            counted = (arrival < UNKNOWN) if port.usable is None else (arrival < UNKNOWN) & port.usable
-            needed = min(needed, max(1, port.quorum - int(np.count_nonzero(counted))))
         table.missing[node] = needed
-        if (again := min(close, float(answer[unknown].min()))) < UNKNOWN:
-            port.timer = self._clock.call(again, lambda _: self._look(table, port), None, CLOSING + table.number)
+        if (again := min(close, float(answer[awaited].min(initial=inf)))) < UNKNOWN:
+            port.timer = self._clock.call(again, lambda _: self._look(table, port), None, _priority(table.number))
 
     def _latest(self, port: _Port, inbox: Inbox, staleness: int) -> Ids:
         """By slot, the latest round whose message has arrived within the bound, or 0."""

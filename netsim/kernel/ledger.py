@@ -24,6 +24,13 @@ class Ledger:
         self.counts: defaultdict[str, float] = defaultdict(int)
         self.beliefs: list[tuple[Any, Any, Any]] = []  # (receivers, senders, final beta)
 
+    def timed(self, clock_s: Any, compute_s: Any, transfer_s: Any, flops: Any) -> None:
+        """By node, when it ended and what it had spent."""
+        offline_s = self._network.downtimes(np.asarray(clock_s, float))
+        spent = {"clock_s": clock_s, "compute_s": compute_s, "transfer_s": transfer_s, "offline_s": offline_s}
+        for name, values in (spent | {"flops": flops}).items():
+            self.nodes[name] += values
+
     def sent(self, src: Any, messages: Any, size: Any, dropped: Any) -> None:
         np.add.at(self.nodes["messages_sent"], src, messages)
         np.add.at(self.nodes["bytes_sent"], src, size)

@@ -8,7 +8,7 @@ import numpy as np
 lazy import torch
 lazy from scipy.sparse import csgraph, csr_array
 
-from netsim.core.spread import Floats
+from netsim.core.spread import Floats, Ids
 from netsim.kernel.recorder import Recorder
 from netsim.kernel.regret import optimal_losses
 from netsim.kernel.tasks import Shards
@@ -34,28 +34,24 @@ class Repetition:
 
 
 def repetitions(recorder: Recorder) -> Iterator[Repetition]:
-    points = recorder.points
-    rounds = np.array([point.round for point in points])
-    columns = {"virtual_time_s": np.array([p.time for p in points]), "bytes_sent": np.array([p.bytes for p in points])}
-    columns |= {name: np.array([point.scores[name] for point in points]) for name in points[-1].scores}
-    if recorder.violation:
-        for name, curve in zip(("violation", "worst_violation"), recorder.violation.curves(), strict=True):
-            columns[name] = _at(curve, rounds)
-    for at, world in enumerate(recorder.worlds):
-        curves = {"round": rounds} | {name: values[:, at] for name, values in columns.items()}
+    violations = recorder.violation.curves() if recorder.violation else ()
+    for at, (world, curves) in enumerate(zip(recorder.worlds, recorder.curves(), strict=True)):
+        rounds = curves["round"]
+        for name, curve in zip(("violation", "worst_violation"), violations, strict=False):
+            curves[name] = _at(curve[:, at], rounds)
         result = Repetition(world.network.repetition, _costs(world, float(recorder.end[at])), {"rounds": curves})
         result.tables |= {"nodes": _nodes(world), "links": _links(world)}
-        result.metrics |= {"rounds": recorder.rounds} | recorder.extras
+        result.metrics |= {"rounds": int(recorder.rounds[at])} | recorder.extras
         if recorder.losses is not None and recorder.problem:
-            done = None if recorder.rounds_done is None else recorder.rounds_done[at]
+            done = recorder.rounds_done[at]
             gaps = recorder.losses[:, at].cpu().numpy() - optimal_losses(world, recorder.problem, done)
             curves["regret"] = _at(gaps.cumsum() / np.arange(1, len(gaps) + 1), rounds)
         if world.experiment.trust:
-            _add_trust(result, recorder, world)
+            _add_trust(result, recorder.batch.verdicts[1 : recorder.rounds[at] + 1, world.index], world)
         result.metrics |= {name: float(values[-1]) for name, values in curves.items() if name not in result.metrics}
         del result.metrics["round"]
-        if recorder.models is not None:
-            _add_models(result, recorder, at)
+        if (models := recorder.final_models(at)) is not None:
+            _add_models(result, recorder, at, models)
         _add_target(result, world.experiment.target if "accuracy" in curves else None)
         result.warnings += _disconnection(world) + _idleness(result.metrics, world)
         yield result
@@ -114,8 +110,8 @@ def _costs(world: World, end: float) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}
 
 
-def _add_trust(result: Repetition, recorder: Recorder, world: World) -> None:
-    verdicts, curves = recorder.batch.verdicts[1 : recorder.rounds + 1, world.index], result.tables["rounds"]
+def _add_trust(result: Repetition, verdicts: Ids, world: World) -> None:
+    curves = result.tables["rounds"]
     if not verdicts.any():
         return
     wrong = np.stack([verdicts[:, 1, 1], verdicts[:, 0, 0]], 1)
@@ -134,8 +130,8 @@ def _add_trust(result: Repetition, recorder: Recorder, world: World) -> None:
         result.tables["trust"] = {name: values[order] for name, values in columns.items()}
 
 
-def _add_models(result: Repetition, recorder: Recorder, at: int) -> None:
-    world, models = recorder.worlds[at], recorder.tensor(recorder.models, at)
+def _add_models(result: Repetition, recorder: Recorder, at: int, models: torch.Tensor) -> None:
+    world = recorder.worlds[at]
     diverged = world.ledger.counts["diverged"] > 0 or not models.sum().isfinite()
     state = {"x": models}
     if world.shards:

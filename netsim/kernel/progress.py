@@ -13,7 +13,6 @@ from netsim.kernel.recorder import Recorder
 lazy from netsim.kernel.event import Run
 lazy from netsim.kernel.host import Host
 
-_MOST_POINTS = 100_000
 _LAST = 2**60  # the grid looks after everything else of its instant
 
 
@@ -63,7 +62,7 @@ class Progress:
         if round > self._run.completed:
             self._run.world.ledger.counts["empty_rounds"] += model is self._of_last_round
             self._of_last_round = model
-            self._complete(round, self._clock.now, self._run.bytes, model if self._run.batch.learns else None)
+            self._complete(round, self._clock.now, self._run.bytes, [model] if self._run.batch.learns else None)
 
     def retire(self, node: Host) -> None:
         if node.id != self._run.world.network.master:
@@ -78,14 +77,12 @@ class Progress:
         return [*self.recorder.wanted(), *(model for model in latest if isinstance(model, Weights))]
 
     def reached_target(self) -> bool:
-        return self._stop_at is not None and self.recorder.best_accuracy >= self._stop_at
+        return self._stop_at is not None and self.recorder.best_accuracy.item() >= self._stop_at
 
     def settle(self) -> None:
-        """Evaluates the end, if nothing just did."""
         run = self._run
         self.recorder.rounds_done = np.array([[run.nodes[node]._reported for node in self._honest]])
-        if not self.recorder.has_point(run.completed, run.end):
-            self.recorder.point(run.completed, np.array([run.end]), np.array([run.bytes]), self._models(self._latest))
+        self.recorder.ended(0, run.end, run.bytes, self._models(self._latest))
 
     def _count(self, round: int, state: _Open, node: Host) -> None:
         state.missing -= 1
@@ -97,7 +94,7 @@ class Progress:
 
     def _complete(self, round: int, time: float, size: float, models: Any) -> None:
         self._run.completed = round
-        evaluated = self.recorder.completed(round, np.array([time]), np.array([size]), models)
+        evaluated = self.recorder.completed([0], round, time, size, models)
         self._run.catch_up(now=evaluated and self._stop_at is not None)
 
     def _models(self, own: dict[int, Any]) -> Any:
@@ -105,19 +102,16 @@ class Progress:
         if not self._run.batch.learns or not (own or self._run.world.shards):
             return None
         if not own:
-            return self._common or self._run.initial
+            return [self._common or self._run.initial]
         if isinstance(next(iter(own.values())), Weights):
-            return [own.get(node, self._run.initial) for node in self._honest]
+            return [[own.get(node, self._run.initial) for node in self._honest]]
         nodes = self._run.nodes
         return torch.cat([own[node] if node in own else nodes[node].data.start() for node in self._honest])[None]
 
     def _tick(self, event: Any) -> None:
         run, (step, period) = self._run, event.value
-        if len(self.recorder.points) >= _MOST_POINTS:
-            raise RunError(f"evaluate_every = {run.experiment.evaluate_every!r} gives over {_MOST_POINTS:,} points")
+        self.recorder.check_grid(len(self.recorder.points) + 1)
         if self._clock.upcoming() < inf:  # or the grid alone would keep a stalled run going
-            self.recorder.point(
-                run.completed, np.array([step * period]), np.array([run.bytes]), self._models(self._latest)
-            )
+            self.recorder.point([0], run.completed, step * period, run.bytes, self._models(self._latest))
             run.catch_up(now=self._stop_at is not None)
             self._clock.call((step + 1) * period, self._tick, (step + 1, period), _LAST)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -145,6 +146,8 @@ class LocalData:
         self._block_start, self._block = 1, torch.empty(0)
         self.losses: torch.Tensor | None = None
         """`[round, world]`: the stream's loss, summed over these nodes."""
+        self.live = np.ones(len(ids), bool)
+        """The nodes whose results count."""
 
     def start(self) -> torch.Tensor:
         """The model that every node starts from."""
@@ -164,11 +167,15 @@ class LocalData:
 
     def train(self, x: torch.Tensor, round: int) -> torch.Tensor:
         assert isinstance(self._task, Supervised)
+        rows = zip(self._task.repaired(x), self._member, self._ids.tolist(), strict=True)
         jobs = [
             Job(weights, *self._shards(member).of(node, round), training_key(self._worlds[member], node, round), round)
-            for weights, member, node in zip(self._task.repaired(x), self._member, self._ids.tolist(), strict=True)
+            for weights, member, node in compress(rows, self.live)
         ]
-        return self._task.learner.fit(jobs).weights
+        if not jobs:
+            return x
+        trained = self._task.learner.fit(jobs).weights
+        return trained if self.live.all() else x.index_put((upload(self.live, x.device),), trained)
 
     @cached_property
     def flops(self) -> Floats:
@@ -191,6 +198,8 @@ class LocalData:
 
     def _summed_by_world(self, values: torch.Tensor) -> torch.Tensor:
         """In a fixed order, which `index_add_` does not keep on a GPU."""
+        if not self.live.all():
+            values = values.where(upload(self.live, values.device), 0)
         return torch.nn.functional.pad(values, (0, 1)).take(self._rows_by_world).sum(1)
 
     @cached_property

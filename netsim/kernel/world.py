@@ -45,7 +45,7 @@ class World:
 
 
 class Pairs:
-    """Receivers and senders: two ints, or arrays `[row, slot]` whose row i lies in `worlds[member[i]]`."""
+    """Receivers and senders: two ints, or arrays `[row]` or `[row, slot]` whose row i lies in `worlds[member[i]]`."""
 
     def __init__(self, worlds: Sequence[World], dst: Any, src: Any, member: Ids | None = None) -> None:
         self.worlds, self.dst, self.src, self.member = worlds, dst, src, member
@@ -62,7 +62,7 @@ class Pairs:
 
     def by_world(self, function: Callable[..., Any], *arrays: Any) -> Any:
         """`function(world, *arrays)` on each world's rows of the arrays, joined."""
-        if len(self.worlds) == 1:
+        if len(self.worlds) == 1 or not len(self.dst):
             return function(self.worlds[0], *arrays)
         parts = ((world, rows) for world, rows in zip(self.worlds, self.rows, strict=True) if rows.stop > rows.start)
         return np.concatenate(
@@ -72,7 +72,8 @@ class Pairs:
     def root(self, purpose: str) -> Any:
         if len(self.worlds) == 1:
             return self.worlds[0].root(purpose)
-        return np.array([world.root(purpose) for world in self.worlds], np.uint64)[self.member, None]
+        roots = np.array([world.root(purpose) for world in self.worlds], np.uint64)[self.member]
+        return roots if self.dst.ndim == 1 else roots[:, None]
 
     def key(self, purpose: str) -> Any:
         """Each pair's address; its n-th message draws at `fold(key, n)`."""

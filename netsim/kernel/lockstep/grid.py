@@ -1,0 +1,69 @@
+"""Evaluation on a grid of virtual time, whose points the nodes pass in different rounds."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+lazy import torch
+
+from netsim.core.spread import Floats, Ids
+from netsim.kernel.recorder import Recorder
+from netsim.network.graph import Mask
+from netsim.network.steps import whole
+
+
+class Grid:
+    """Step k is at k periods, after all else of that instant. Arrays are `[world]` or `[world, node]`."""
+
+    def __init__(self, recorder: Recorder, period: float) -> None:
+        self._recorder, self._period, worlds = recorder, period, recorder.worlds
+        self._next = np.array([world.start // period + 1 for world in worlds], np.int64)
+        self._steps = np.zeros((len(worlds), len(worlds[0].honest)), np.int64)  # the first to see each latest model
+        self._bytes = [world.ledger.nodes["bytes_sent"].sum() for world in worlds]  # by the last step
+        self._first, self._added = self._next.copy(), np.zeros((len(worlds), 1))  # bytes, by step after the first
+        self._completed: list[list[float]] = [[] for _ in worlds]  # when each round was
+        self._older: defaultdict[tuple[int, int], dict[int, torch.Tensor]] = defaultdict(dict)  # by world and step
+
+    def sent(self, times: Floats, sizes: Floats) -> None:
+        steps = (self._step(times) - self._first[:, None]).clip(0)
+        if (width := int(steps.max()) + 1) > self._added.shape[1]:
+            self._added = np.pad(self._added, ((0, 0), (0, width)))
+        np.add.at(self._added, (np.arange(len(steps))[:, None], steps), sizes)
+
+    def completed(self, worlds: Sequence[int], times: Floats) -> None:
+        for world in worlds:
+            self._completed[world].append(times[world])
+
+    def replaced(self, models: torch.Tensor, times: Floats, nodes: Mask) -> None:
+        """These honest nodes have new models from `times` on. Steps before then will need the old ones."""
+        steps = np.where(nodes, self._step(times), self._steps)
+        firsts = np.maximum(self._steps, self._next[:, None])
+        for world, node in np.argwhere(steps > firsts).tolist():
+            model = models[world, node].clone()
+            for step in range(firsts[world, node], steps[world, node]):
+                self._older[world, step][node] = model
+        self._steps = steps
+
+    def passed(self, times: Floats, latest: torch.Tensor | None) -> None:
+        """Evaluates the steps before these times, by which every node has reported all that it will."""
+        steps = self._step(times)
+        for world in np.flatnonzero(steps > self._next).tolist():
+            for step in range(self._next[world], steps[world]):
+                self._evaluate(world, step, latest)
+        self._next = np.maximum(self._next, steps)
+
+    def _evaluate(self, world: int, step: int, latest: torch.Tensor | None) -> None:
+        time, models = step * self._period, None
+        if latest is not None and self._recorder.evaluators:
+            older = self._older.pop((world, step), {})
+            models = {world: torch.stack([older.get(node, model) for node, model in enumerate(latest[world])])}
+        self._bytes[world] += self._added[world, step - self._first[world] :][:1].sum()
+        self._recorder.point([world], bisect_right(self._completed[world], time), time, self._bytes[world], models)
+        self._recorder.score()
+
+    def _step(self, times: Floats) -> Ids:
+        """The first at or after each time."""
+        self._recorder.check_grid((times.T / self._period - self._first).max())
+        steps = whole(times, self._period)
+        return steps + (steps * self._period < times)

@@ -1,0 +1,88 @@
+"""Uplinks, crashes and `[stop]` in both engines, against times worked out by hand."""
+
+from typing import ClassVar, Literal
+
+import pytest
+
+from netsim.core.errors import RunError
+from netsim.kernel.protocol import Protocol
+from netsim.kernel.wire import Blob
+from tests.simulating import assert_balanced, run
+
+pytestmark = pytest.mark.parametrize("engine", ["event", "lockstep"])
+
+
+class Beats(Protocol):
+    """A second of work, and then 1,000 bytes to each neighbour."""
+
+    kind: Literal["beats"] = "beats"
+    quorum: int | None = None
+    learns: ClassVar[bool] = False
+
+    async def run(self, node):
+        for round in range(1, node.rounds + 1):
+            await node.compute(lambda state: state, None, flops=1.0)
+            await node.exchange(Blob(1000), quorum=self.quorum)
+            node.report(round)
+
+    @property
+    def only_exchanges(self):
+        return True
+
+
+def beats(engine, nodes=None, link=None, **keys):
+    """Left alone, a round of the three nodes takes 1 s of work, 1 s of sending and 1 s of latency."""
+    scenario = {"rounds": 3, "protocol": "beats", "topology": {"kind": "complete", "nodes": 3}} | keys
+    link = {"latency": "1 s", "bandwidth": "8 kbit/s"} | (link or {})
+    result = run(engine, **scenario, link=link, nodes={"speed": "1 FLOP/s"} | (nodes or {}))
+    assert_balanced(result)
+    return result
+
+
+def test_two_messages_share_an_uplink(engine):
+    assert beats(engine, {"uplink": "8 kbit/s"}).tables["rounds"]["virtual_time_s"].tolist() == [4, 8, 12]
+
+
+def test_a_message_that_is_cut_leaves_the_uplink_to_the_other(engine):
+    """After 1 s each is half sent, and the other half then takes 0.5 s."""
+    result = beats(engine, {"uplink": "8 kbit/s"}, rounds=1, faults={"crash": {"nodes": [2], "at": "2 s"}})
+    assert result.metrics["virtual_time_s"] == 3.5 and result.metrics["messages_dropped"] == 4
+
+
+def test_a_crash_pauses_work(engine):
+    result = beats(engine, rounds=1, faults={"crash": {"nodes": [0], "at": "0.25 s", "recover": "0.75 s"}})
+    nodes = result.tables["nodes"]
+    assert nodes["compute_s"].tolist() == [1, 1, 1] and nodes["offline_s"].tolist() == [0.5, 0, 0]
+    assert nodes["clock_s"].tolist() == [3, 3.5, 3.5]
+
+
+def test_a_message_from_a_node_that_was_seen_down_counts_for_the_quorum(engine):
+    """Node 0 starts to wait at 1 s. Node 1 is back and sends at 1.5 s, and node 2 is slow to send its bytes."""
+    result = beats(
+        engine,
+        {"uplink": ["1 Gbit/s", "1 Gbit/s", "800 bit/s"]},
+        rounds=1,
+        protocol={"kind": "beats", "quorum": 1},
+        faults={"crash": {"nodes": [1], "at": "0.75 s", "recover": "1.25 s"}},
+    )
+    assert result.tables["nodes"]["clock_s"][0] == 3.5
+
+
+def test_a_time_limit_counts_what_was_done_of_a_round(engine):
+    result = beats(engine, stop={"time": "4.5 s"}, evaluate_every="2 s")
+    curves, metrics = result.tables["rounds"], result.metrics
+    assert curves["virtual_time_s"].tolist() == [2, 4, 4.5] and curves["round"].tolist() == [0, 1, 1]
+    assert curves["bytes_sent"].tolist() == [6000, 12000, 12000]
+    assert (metrics["compute_s"], metrics["transfer_s"], metrics["messages_in_flight"]) == (2, 2.5, 6)
+
+
+def test_the_last_bytes_of_a_budget_go_to_the_lowest_ids(engine):
+    result = beats(engine, stop={"bytes": "9.5 kB"})
+    assert result.metrics["virtual_time_s"] == 4
+    assert result.tables["nodes"]["messages_sent"].tolist() == [4, 3, 2]
+
+
+@pytest.mark.parametrize("keys", [{"stop": {"time": "1 h"}}, {"faults": {"crash": {"nodes": [2], "at": 0}}}])
+def test_a_stall_is_still_reported(engine, keys):
+    with pytest.raises(RunError, match="node 0 waits in round 1 for node 1"):
+        beats(engine, link={"loss": 1.0}, **keys)
