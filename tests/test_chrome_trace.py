@@ -101,3 +101,14 @@ def test_the_timeline_tells_a_crash_from_work(tmp_path):
     }
     assert spans["offline"] == [pytest.approx((0.001, 0.009))]
     assert min(start for start, _ in spans["compute"]) == pytest.approx(0.006)
+
+
+def test_the_timeline_shows_probes_where_a_node_is_up(tmp_path):
+    """Four slots, each of 5 ms of latency and 1 ms for 2,600 bytes."""
+    crash = {"arms": {}, "faults": {"crash": {"nodes": [1], "at": "1 ms", "recover": "9 ms"}}}
+    probes = {"trust": {"rule": "everyone", "probes": 4, "probe_size": "2600 B"}}
+    probed = netsim.run(STUDY | crash | probes, out=tmp_path, trace=True, report=False, device="cpu")
+    (sheet,) = timeline(Panels(Comparison([probed])))
+    (drawn,) = (drawn for drawn in sheet.axes[0].collections if drawn.get_label() == "probes")
+    spans = sorted(tuple(path.get_extents().intervalx) for path in drawn.get_paths())
+    assert spans == [pytest.approx(span) for span in [(0, 0.001), *[(0, 0.024)] * 3, (0.009, 0.024)]]

@@ -186,10 +186,19 @@ def test_what_only_the_event_engine_runs_is_accounted_for(scenario, staleness, f
     [
         {"stop": {"accuracy": 0.4}},
         {"stop": {"accuracy": 0.4, "bytes": "150 kB"}, "evaluate_every": 2},
+        {"stop": {"accuracy": 0.4}, "evaluate_every": "3 ms"},
+        {"stop": {"accuracy": 0.4, "bytes": "150 kB"}, "evaluate_every": "3 ms"},
         {"stop": {"time": "25 ms"}, "evaluate_every": "4 ms"},
         {"faults": {"crash": {"mean_up": "40 ms"}}, "evaluate_every": "10 ms"},
     ],
-    ids=["accuracy", "accuracy or bytes", "time on a grid", "crashes on a grid"],
+    ids=[
+        "accuracy",
+        "accuracy or bytes",
+        "accuracy on a grid",
+        "either on a grid",
+        "time on a grid",
+        "crashes on a grid",
+    ],
 )
 def test_engines_score_the_same_models_where_nodes_are_in_different_rounds(more):
     scenario = {
@@ -258,7 +267,6 @@ def test_a_trace_shows_every_message():
     [
         ({"protocol": {"kind": "trust_mtl", "staleness": 1}}, "do not align"),
         ({"nodes": {"downlink": "1 Mbit/s"}}, "other senders"),
-        ({"data": "digits", "stop": {"accuracy": 0.5}, "evaluate_every": "1 s"}, "time grid"),
     ],
 )
 def test_lockstep_is_refused_where_it_would_be_wrong(keys, reason):

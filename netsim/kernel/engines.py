@@ -1,7 +1,7 @@
 """Chooses an engine, and runs repetitions on it."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from netsim.kernel.batch import Batch, Watcher
 from netsim.kernel.event import run_events
 from netsim.kernel.experiment import Experiment
 from netsim.kernel.lockstep.engine import Lockstep, Stuck
+from netsim.kernel.lockstep.limits import Limits
 from netsim.kernel.outcome import Repetition, repetitions
 from netsim.kernel.trace import Trace, TraceFull
 from netsim.learning.device import full_precision
@@ -28,9 +29,6 @@ def against_lockstep(experiment: Experiment) -> str | None:
     reasons = {
         f"the rounds of {experiment.protocol.kind!r} do not align": not experiment.protocol.aligned,
         "nodes.downlink makes delays depend on other senders": experiment.contended,
-        "stop.accuracy on a time grid ends the run when some nodes are past it": (
-            experiment.stop.accuracy is not None and experiment.evaluation_period is not None
-        ),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
@@ -76,24 +74,28 @@ def simulate(
         batch = partial(Batch, experiment, numbers, torch.device(device))
         if engine == "lockstep":
             with suppress(Stuck):
-                limits = None
-                if experiment.stop.bytes is not None:
-                    limits = Lockstep(batch(timing_only=not experiment.protocol.waits_for_results)).rehearse()
+                limits = _rehearsed(experiment, batch)
                 return list(repetitions(Lockstep(batch(timing_only, watch), limits).run()))
         recorders = run_events(batch(timing_only, watch, checkpoint))
         return [*repetitions(recorder) for recorder in recorders]
+
+
+def _rehearsed(experiment: Experiment, batch: Callable[..., Batch]) -> Limits | None:
+    """Where the run ends, if lockstep would learn that only when some nodes are past it."""
+    on_grid = experiment.stop.accuracy is not None and experiment.evaluation_period is not None
+    if experiment.stop.bytes is None and not on_grid:
+        return None
+    return Lockstep(batch(timing_only=not (on_grid or experiment.protocol.waits_for_results))).rehearse()
 
 
 def trace(experiment: Experiment, device: torch.device | str = "cpu") -> Trace:
     """Replays the first repetition on the event engine, so that tracing cannot change any result."""
     with full_precision():
         batch = Batch(experiment, [0], torch.device(device), timing_only=not _result_dependence(experiment))
-        network = batch.worlds[0].network
-        events = Trace(network.master, complete=False)
+        (world,) = batch.worlds
+        events = Trace(world.network.master, complete=False)
         with suppress(TraceFull):
             run_events(batch, events)
             events.complete = True
-    end = max([span[3] for span in events.spans] + [message[3] for message in events.messages], default=0.0)
-    for node in range(network.size if experiment.crashes else 0):
-        events.spans += [(node, "offline", *span) for span in network.outage_spans(node, 0.0, end)]
+    events.add_background(world.network, world.start)
     return events

@@ -54,8 +54,7 @@ def probe(world: World) -> None:
     world.ledger.received(dst, delivered, size * delivered)
     world.start = float(trust.probes * slot)
     world.probed = dict(zip(zip(dst.tolist(), src.tolist(), strict=True), beta.tolist(), strict=True))
-    for node in range(network.total):
-        world.ledger.nodes["transfer_s"][node] += world.start - network.downtime(node, 0.0, world.start)
+    world.ledger.nodes["transfer_s"] += world.start - network.downtimes(np.full(network.total, world.start))
 
 
 def _paths(world: World, src: Ids, dst: Ids) -> tuple[Ids, Ids, Ids, Ids]:

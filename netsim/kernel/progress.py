@@ -37,7 +37,7 @@ class Progress:
         self._common: Weights | None = None
         self._of_last_round = run.initial
         self._free = run.experiment.protocol.free_running
-        self._stop_at = run.experiment.stop.accuracy
+        self._has_target = run.experiment.stop.accuracy is not None
         if self.recorder.losses is not None:
             for node in self._honest:
                 run.nodes[node].data.losses = self.recorder.losses
@@ -77,7 +77,7 @@ class Progress:
         return [*self.recorder.wanted(), *(model for model in latest if isinstance(model, Weights))]
 
     def reached_target(self) -> bool:
-        return self._stop_at is not None and self.recorder.best_accuracy.item() >= self._stop_at
+        return self.recorder.at_target.item()
 
     def settle(self) -> None:
         run = self._run
@@ -95,7 +95,7 @@ class Progress:
     def _complete(self, round: int, time: float, size: float, models: Any) -> None:
         self._run.completed = round
         evaluated = self.recorder.completed([0], round, time, size, models)
-        self._run.catch_up(now=evaluated and self._stop_at is not None)
+        self._run.catch_up(now=evaluated and self._has_target)
 
     def _models(self, own: dict[int, Any]) -> Any:
         """As the recorder takes them. A node that has reported nothing still has the model that it started from."""
@@ -113,5 +113,5 @@ class Progress:
         self.recorder.check_grid(len(self.recorder.points) + 1)
         if self._clock.upcoming() < inf:  # or the grid alone would keep a stalled run going
             self.recorder.point([0], run.completed, step * period, run.bytes, self._models(self._latest))
-            run.catch_up(now=self._stop_at is not None)
+            run.catch_up(now=self._has_target)
             self._clock.call((step + 1) * period, self._tick, (step + 1, period), _LAST)

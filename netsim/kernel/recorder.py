@@ -40,7 +40,8 @@ class Recorder:
         self.everywhere: Sequence[int] = range(len(worlds))
         self.points: list[Point] = []
         self.extras: dict[str, float] = {}
-        self.end, self.best_accuracy = np.zeros((2, len(worlds)))
+        self.end = np.zeros(len(worlds))
+        self.at_target = np.zeros(len(worlds), bool)  # whether an evaluation has reached `stop.accuracy`
         self.rounds = np.zeros(len(worlds), np.int64)
         self.rounds_done: Any = None  # [world, honest node]
         self.evaluators = [Evaluator(world) for world in worlds if world.shards and batch.learns]
@@ -91,7 +92,8 @@ class Recorder:
         for point, models in unscored:
             scores = self.batch.journal.noted(partial(self._scores, point.worlds, models))
             point.scores = {name: [each[name] for each in scores] for name in scores[0]}
-            np.fmax.at(self.best_accuracy, point.worlds, point.scores["accuracy"])
+            if (target := self.batch.experiment.stop.accuracy) is not None:
+                self.at_target[point.worlds] |= np.greater_equal(point.scores["accuracy"], target)
             self._announce(point.round, {name: float(np.mean(values)) for name, values in point.scores.items()})
         if self._round > self._announced:
             self._announce(self._round, {})

@@ -110,9 +110,6 @@ class Network:
             if start >= end:
                 return
 
-    def downtime(self, node: int, start: float, end: float) -> float:
-        return sum(up - down for down, up in self.outage_spans(node, start, end))
-
     def downtimes(self, ends: Floats) -> Floats:
         """By node, how long it is down from time 0 to its entry of `ends`."""
         reached, total = np.zeros((2, self.total))

@@ -86,5 +86,5 @@ class Clocks:
         limit = self._limits.time[self._member]
         halted = self.live & ((end > limit) | (end == inf))
         self._limits.reached[self._member[halted & (end < inf)]] = True
-        end = np.minimum(end, limit)
+        end = np.minimum(end, np.maximum(limit, self.now))  # a rehearsal lowers the limit when nodes are past it
         self.now, self.live = np.where(self.live & (end < inf), end, self.now), self.live & ~halted

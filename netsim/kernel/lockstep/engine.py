@@ -9,7 +9,7 @@ import numpy as np
 lazy import torch
 
 from netsim.core.errors import RunError
-from netsim.core.spread import Ids
+from netsim.core.spread import Floats, Ids
 from netsim.kernel.batch import Batch
 from netsim.kernel.closing import stall
 from netsim.kernel.lockstep.clocks import Clocks
@@ -47,6 +47,7 @@ class Lockstep:
         for cohort in self._honest if batch.task else ():
             cohort.data.losses = self._tally.recorder.losses
         self._round, self._last_sent = 0, self._all("now")
+        self._rehearses = False
         self._budget: Budget | None = None
 
     def run(self) -> Recorder:
@@ -55,10 +56,15 @@ class Lockstep:
         return self._settle()
 
     def rehearse(self) -> Limits:
-        """Runs only to find where the bytes of `[stop]` run out."""
-        self._budget = Budget(self._worlds, self._limits)
+        """Runs only to find where the bytes of `[stop]` run out, and where its accuracy is met on a time grid."""
+        self._rehearses = True
+        if self._batch.experiment.stop.bytes is not None:
+            self._budget = Budget(self._worlds, self._limits)
         self._live()
-        self._budget.review(self._limits.time)
+        self._tally.settle(self._ends())
+        self._lower_limits()
+        if self._budget:
+            self._budget.review(self._limits.time)
         self._limits.reached[:] = False
         return self._limits
 
@@ -86,6 +92,11 @@ class Lockstep:
             if self._batch.learns and models[0] is not None:
                 table = stacked(self._honest, models, len(self._worlds))
             self._tally.report(round, self._all("now"), self._all("live"), self._all("dead"), table)
+            self._lower_limits()
+
+    def _lower_limits(self) -> None:
+        if self._rehearses and self._tally.grid:
+            self._limits.lower(self._tally.grid.at_target)
 
     def _exchange(self, offers: dict[Cohort, Offer]) -> list[Inbox]:
         self._round += 1
@@ -136,9 +147,11 @@ class Lockstep:
             own = {place % self._size: waits[place] for place in stuck if place // self._size == world}
             raise stall(self._worlds[world].network.repetition, self._last_sent[world].max(), own, None)
 
+    def _ends(self) -> Floats:
+        return np.where(self._limits.reached, self._limits.time, self._all("now").max(1))
+
     def _settle(self) -> Recorder:
-        now = self._all("now")
-        ends = np.where(self._limits.reached, self._limits.time, now.max(1))
+        now, ends = self._all("now"), self._ends()
         columns = {name: self._all(name) for name in ("compute_s", "transfer_s", "flops")}
         columns["clock_s"] = np.where(self._all("live"), now, ends[:, None])
         for at, (world, dead) in enumerate(zip(self._worlds, self._all("dead"), strict=True)):

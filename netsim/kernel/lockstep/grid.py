@@ -22,6 +22,7 @@ class Grid:
         self._steps = np.zeros((len(worlds), len(worlds[0].honest)), np.int64)  # the first to see each latest model
         self._bytes = [world.ledger.nodes["bytes_sent"].sum() for world in worlds]  # by the last step
         self._first, self._added = self._next.copy(), np.zeros((len(worlds), 1))  # bytes, by step after the first
+        self.at_target = np.full(len(worlds), np.inf)  # the time of the first step to reach `stop.accuracy`
         self._completed: list[list[float]] = [[] for _ in worlds]  # when each round was
         self._older: defaultdict[tuple[int, int], dict[int, torch.Tensor]] = defaultdict(dict)  # by world and step
 
@@ -61,6 +62,8 @@ class Grid:
         self._bytes[world] += self._added[world, step - self._first[world] :][:1].sum()
         self._recorder.point([world], bisect_right(self._completed[world], time), time, self._bytes[world], models)
         self._recorder.score()
+        if self._recorder.at_target[world]:
+            self.at_target[world] = min(self.at_target[world], time)
 
     def _step(self, times: Floats) -> Ids:
         """The first at or after each time."""

@@ -20,6 +20,11 @@ class Limits:
         self.round, self.spare = np.full((2, len(worlds)), inf)
         self.reached = np.zeros(len(worlds), bool)
 
+    def lower(self, times: Floats, round: float = inf) -> None:
+        """Ends each world at its time, before the exchange of `round` sends, unless it ends sooner."""
+        sooner = (times < self.time) | ((times == self.time) & (round < self.round))
+        self.time[sooner], self.round[sooner], self.spare[sooner] = times[sooner], round, inf
+
 
 class Budget:
     """Lowers the limits to where the bytes run out. Messages go in order of time, then round, then sender.
@@ -50,7 +55,8 @@ class Budget:
             sends = np.concatenate(kept, 1)
             sends = sends[:, sends[2] > 0]
             times, rounds, sizes = sends = sends[:, np.lexsort(sends[1::-1])]
-            if (first := sizes.cumsum().searchsorted(self._spare[at], "right")) < len(sizes):
+            first = sizes.cumsum().searchsorted(self._spare[at], "right")
+            if first < times.searchsorted(limits.time[at], "right"):
                 before = ((times == times[first]) & (rounds == rounds[first])).argmax()
                 limits.time[at], limits.round[at] = times[first], rounds[first]
                 limits.spare[at] = self._spare[at] - sizes[:before].sum()

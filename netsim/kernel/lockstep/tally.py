@@ -22,7 +22,7 @@ class Tally:
         self._batch, self._limits, self._start, worlds = batch, limits, start, batch.worlds
         self.recorder = Recorder(batch, worlds)
         period = batch.experiment.evaluation_period
-        self._grid = Grid(self.recorder, period) if period else None
+        self.grid = Grid(self.recorder, period) if period else None
         self._honest = (np.arange(len(worlds))[:, None], np.array([world.honest for world in worlds]))
         self._bytes = np.array([world.ledger.nodes["bytes_sent"].sum() for world in worlds])
         self._reported = np.zeros((len(worlds), worlds[0].network.size), np.int64)
@@ -30,26 +30,26 @@ class Tally:
 
     def sent(self, times: Floats, sizes: Floats) -> None:
         self._bytes = self._bytes + sizes.sum(1)
-        if self._grid:
-            self._grid.sent(times, sizes)
+        if self.grid:
+            self.grid.sent(times, sizes)
 
     def report(self, round: int, now: Floats, live: Mask, dead: Mask, models: torch.Tensor | None) -> None:
         """The `live` nodes have ended a round. It is complete where all others are `dead`."""
         self._reported += live
         worlds, over = self.recorder.everywhere, now.max(1)  # which waits for a crash to be noticed
         times, sizes = over, self._bytes
-        if models is not None and (self._grid or not live.all()):
+        if models is not None and (self.grid or not live.all()):
             models = self._merged(models, now[self._honest], live[self._honest])
         self._latest = models
         if not live.all():
             worlds = np.flatnonzero((live | dead).all(1) & live.any(1)).tolist()
             times, sizes = now.max(1, where=live, initial=0.0)[worlds], sizes[worlds]
-        if self._grid:
-            self._grid.completed(worlds, over)
+        if self.grid:
+            self.grid.completed(worlds, over)
             passed = np.where(live.any(1), now.min(1, where=live, initial=inf), 0.0)
             if round == self._batch.experiment.rounds:  # whose own point comes last
                 passed[worlds] = over[worlds]
-            self._grid.passed(passed, models)
+            self.grid.passed(passed, models)
         if worlds and self.recorder.completed(worlds, round, times, sizes, models):
             self._stop_at_target(round, over)
         self.recorder.score()
@@ -59,8 +59,8 @@ class Tally:
         recorder.rounds_done = self._reported[self._honest]
         if latest is None and recorder.evaluators:
             latest = self._start()
-        if self._grid:
-            self._grid.passed(ends, latest)
+        if self.grid:
+            self.grid.passed(ends, latest)
         for at, world in enumerate(recorder.worlds):
             initial = {at: world.shards.initial} if world.shards and recorder.evaluators else None
             recorder.ended(at, ends[at], self._bytes[at], latest if self._reported[at].any() else initial)
@@ -70,15 +70,12 @@ class Tally:
     def _merged(self, models: torch.Tensor, now: Floats, live: Mask) -> torch.Tensor:
         """Nodes that have dropped out keep their last model."""
         latest = self._start() if self._latest is None else self._latest
-        if self._grid and self.recorder.evaluators:
-            self._grid.replaced(latest, now, live)
+        if self.grid and self.recorder.evaluators:
+            self.grid.replaced(latest, now, live)
         return models if live.all() else models.where(upload(live, models.device)[..., None], latest)
 
     def _stop_at_target(self, round: int, times: Floats) -> None:
-        if (target := self._batch.experiment.stop.accuracy) is not None:
-            self.recorder.score()
-            limits = self._limits
-            there = (self.recorder.best_accuracy >= target) & (self.recorder.rounds == round)
-            limits.reached |= there
-            there &= (times < limits.time) | (round + 1 < limits.round)
-            limits.time[there], limits.round[there], limits.spare[there] = times[there], round + 1, inf
+        self.recorder.score()
+        if (there := self.recorder.at_target & (self.recorder.rounds == round)).any():
+            self._limits.reached |= there
+            self._limits.lower(np.where(there, times, inf), round + 1)

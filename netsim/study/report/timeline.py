@@ -17,6 +17,7 @@ _COLOURS = {
     "transfer in": "#88ccee",
     "wait": ACTIVITIES["wait"],
 }
+_OCCASIONAL = {"probes": "#44aa99", "offline": ACTIVITIES["offline"]}
 _LOST = Style("#cc3311", "none", "x")
 
 
@@ -27,8 +28,8 @@ def timeline(panels: Panels) -> Iterator[Sheet]:
     if not (traces := {label: trace for label, trace in traces.items() if trace.spans or trace.messages}):
         return
     legend = {name: Style(colour, BLOCK) for name, colour in _COLOURS.items()}
-    if any(span[1] == "offline" for trace in traces.values() for span in trace.spans):
-        legend["offline"] = Style(ACTIVITIES["offline"], BLOCK)
+    present = {span[1] for trace in traces.values() for span in trace.spans}
+    legend |= {name: Style(colour, BLOCK) for name, colour in _OCCASIONAL.items() if name in present}
     if any(not arrived for trace in traces.values() for *_, arrived in trace.messages):
         legend["message lost"] = _LOST
     nodes = {label: _nodes(trace) for label, trace in traces.items()}
@@ -46,12 +47,12 @@ def timeline(panels: Panels) -> Iterator[Sheet]:
         for party, name in ((1, "transfer in"), (0, "transfer out")):
             transfers = [(rows[int(each[party])], each[2], each[3]) for each in messages if each[party] in rows]
             axes.add_collection(bars(transfers, _COLOURS[name], 0.75))
-        for name in ("offline", "compute"):
+        for name, colour in (_OCCASIONAL | {"compute": _COLOURS["compute"]}).items():
             spans = [
                 (rows[n], a, b) for n, activity, a, b in trace.spans if activity == name and n in rows and a <= end
             ]
-            drawn = bars(spans, ACTIVITIES[name], 0.7)
-            drawn.set(edgecolor=ACTIVITIES[name], linewidth=0.4, label=name)  # so that a brief one shows
+            drawn = bars(spans, colour, 0.7)
+            drawn.set(edgecolor=colour, linewidth=0.4, label=name)  # so that a brief one shows
             axes.add_collection(drawn)
         if lost := [(each[2], rows[each[0]]) for each in messages if not each[-1] and each[0] in rows]:
             axes.plot(*zip(*lost, strict=True), linestyle="none", marker=_LOST.marker, color=_LOST.colour)
@@ -71,7 +72,8 @@ def _nodes(trace: Trace) -> list[int]:
     """The master, and the first of those that were active."""
     end = _window(trace)
     active = {*each[:2] for each in trace.messages if each[2] <= end}
-    active |= {node for node, _, start, _ in trace.spans if start <= end}
+    active |= {node for node, activity, start, _ in trace.spans if start <= end and activity != "probes"}
+    active = active or {span[0] for span in trace.spans}
     return sorted(active, key=lambda node: (node != trace.master, node))[:_MOST_NODES]
 
 
