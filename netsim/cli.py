@@ -189,10 +189,16 @@ def _remarks(results: Results) -> list[str]:
     ] + failures
 
 
+def _skip_last_collection() -> None:
+    """Unless torch has loaded triton, as it does to count a user's model: that would report its objects as leaked."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
-    # Searching the libraries' objects for cycles, while they load and again at exit, takes a third of a small run.
+    # Searching the libraries' objects for cycles, while they load and again at exit, takes a quarter of a small run.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     try:
         app(prog_name="netsim")
     except (InputError, RunError, MemoryError) as error:

@@ -149,6 +149,13 @@ def test_help_and_list_import_no_torch(command):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+def test_nothing_follows_the_last_line_once_triton_is_loaded():
+    pytest.importorskip("triton")
+    code = "import triton; from netsim.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "--version"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_ctrl_c_leaves_no_half_written_file(tmp_path):
     command = [sys.executable, "-m", "netsim", "run", "byzantine_dominant", "--out", tmp_path]
     with subprocess.Popen(

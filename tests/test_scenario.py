@@ -123,7 +123,16 @@ def test_files_as_windows_saves_them(write, change):
         ("[arms.plain]", "[arms.plain]\nname = 'x'", r"name belongs to the whole scenario"),
         ("[arms.plain]", "[sweep]\nseed = 3", r"line 17: sweep: seed needs a list"),
         ("[arms.plain]", "[sweep]\nseed = [3, 3]", r"lists seed = 3 twice"),
+        ("[arms.plain]", f"[sweep]\nseed = {[*range(99_999), 5]}", r"lists seed = 5 twice"),
+        ("rounds = 7", "stop = {\n  bytes = '1 kB', # }\n\ttime = 5,\n}", r"line 3.*stop.time.*needs a unit"),
+        ("rounds = 7", "arms.a = {\n  rounds = 1,\n}\nrounds = 0", r"line 4, arm 'plain'.*got 0"),
+        ("rounds = 7", "description = '''\n[a]\nrounds = [\n'''\nrounds = 0", r"line 5.*got 0"),
+        ("rounds = 7", "sweep.'seed, rounds' = [\n[1, 2]\n]\ntarget_accuracy = 7", r"line 4.*target_accuracy"),
+        ("rounds = 7", r'plugins = ["own\kinds.py"]', r"line 1.*write a path with /"),
+        ("rounds = 7", r'plugins = ["own\extra.py"]', r"line 1.*does not exist.*write a path with /"),
+        ("rounds = 7", "rounds = " + "7" * 5000, r"study.toml: a number has too many digits"),
     ],
+    ids=lambda text: text[:30],
 )  # fmt: skip
 def test_errors_name_the_place_and_the_cause(write, old, new, message):
     with pytest.raises(netsim.InputError, match=message):

@@ -22,6 +22,8 @@ from pydantic import (
 Probability = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, le=10**9)]
 
+BACKSLASH = "in double quotes a backslash starts an escape, so write a path with /"
+
 
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """The message for a name that does not exist, with the nearest one that does."""
@@ -133,7 +135,7 @@ def _locate(path: object, info: ValidationInfo) -> Path:
     folder = Path() if from_shell or not info.context else info.context["folder"]
     located: Path = (folder / Path(path).expanduser()).resolve()
     if not located.exists():
-        raise ValueError(f"{located} does not exist")
+        raise ValueError(f"{located} does not exist" + f"; {BACKSLASH}" * (not str(path).isprintable()))
     if info.context:
         info.context.get("located", {})[str(path)] = str(located)
     return located

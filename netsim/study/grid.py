@@ -1,7 +1,8 @@
 """The points of a `[sweep]` table."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -38,8 +39,8 @@ class Grid:
         if len(self) > MAX_POINTS:
             raise ValueError("", f"{len(self):,} points are over the limit of {MAX_POINTS:,}")
         keys = [key for axis in self._axes for key in {*point.changes for point in axis}]
-        if len(set(keys)) < len(keys):
-            raise ValueError(twice := max(keys, key=keys.count), f"{twice} is swept twice")
+        if twice := _repeated(keys):
+            raise ValueError(twice, f"{twice} is swept twice")
 
     def __len__(self) -> int:
         return min(prod(map(len, self._axes)), 10**18)
@@ -63,10 +64,13 @@ def _axis(key: str, entries: Any) -> list[Point]:
     else:
         points = [Point({key: entry}, {key: entry}) for entry in entries]
     points = [Point(_named(point.values, number), point.changes) for number, point in enumerate(points, 1)]
-    names = [str(point) for point in points]
-    if len(set(names)) < len(names):
-        raise ValueError(key, f"{key} lists {max(names, key=names.count)} twice")
+    if (twice := _repeated(map(str, points))) is not None:
+        raise ValueError(key, f"{key} lists {twice or '{}'} twice")
     return points
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _named(value: Any, number: int) -> Any:

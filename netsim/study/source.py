@@ -11,13 +11,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from netsim.core.errors import InputError
-from netsim.core.settings import unknown
+from netsim.core.settings import BACKSLASH, unknown
 from netsim.study.folder import SCENARIO
 from netsim.study.overrides import Table
 
 MAX_BYTES = 64 * 10**6
 
-_KEY = r"""[\w\-."' ,]+"""
+_KEY = r"""[\w\-."' \t,]+"""
+_TEXT = r""""(?:\\.|[^"\\\n])*"|'[^'\n]*'|#.*"""  # strings and comments
+_LONG_TEXT = r"(?s:\"{3}.*?\"{3}|'{3}.*?'{3})"
 _EXPECTED = {"model_type": "a table", "dict_type": "a table", "int_type": "a whole number", "float_type": "a number"}
 _EXPECTED |= {"bool_type": "true or false", "string_type": "text in quotes", "list_type": "a list in brackets"}
 
@@ -63,12 +65,11 @@ class Source:
             return tomllib.loads(self.text)
         except RecursionError:
             raise InputError(f"{self.label}: tables and lists are nested too deep") from None
-        except ValueError as error:
-            place = re.search(r"at line (\d+)", str(error))
-            line = self.text.split("\n")[int(place[1]) - 1].strip()[:100] if place else ""
-            needs_quotes = re.fullmatch(rf"{_KEY}=\s*[^\s\"'\[{{].*[^\W\d].*", line)
-            hint = '; text and quantities go in straight quotes, as in "5 ms"' if needs_quotes else ""
-            raise InputError(f"{self.label}: not valid TOML: {error}{hint}" + (line and f"\n  {line}")) from None
+        except tomllib.TOMLDecodeError as error:
+            line = self.text.split("\n")[error.lineno - 1].strip()[:100]
+            raise InputError(f"{self.label}: not valid TOML: {error}{_hint(line)}" + (line and f"\n  {line}")) from None
+        except ValueError:  # which int() raises
+            raise InputError(f"{self.label}: a number has too many digits") from None
 
     def at(self, *keys: str) -> str:
         """The file, with the line of the first of these dotted keys that it holds."""
@@ -78,14 +79,31 @@ class Source:
     @cached_property
     def _lines(self) -> dict[str, int]:
         lines: dict[str, int] = {}
-        table = ""
-        for number, line in enumerate(self.text.split("\n"), 1):
-            if header := re.match(rf"\s*\[+({_KEY})\]+\s*(#|$)", line):
-                table = re.sub(r"[\s\"']", "", header[1]) + "."
-                lines.setdefault(table[:-1], number)
+        table, opened = "", list[str]()  # the last header, and the keys whose braces or brackets are still open
+        text = re.sub(f"({_LONG_TEXT})|{_TEXT}", lambda it: "\n" * it[0].count("\n") if it[1] else it[0], self.text)
+        for number, line in enumerate(text.split("\n"), 1):
+            name = opened[-1] if opened else table
+            if not opened and (header := re.match(rf"\s*\[+({_KEY})\]", line)):
+                name = table = _bare(header[1])
             elif key := re.match(rf"({_KEY})=", line):
-                lines.setdefault(table + re.sub(r"[\s\"']", "", key[1]), number)
-        return lines
+                name = f"{name}.{_bare(key[1])}".removeprefix(".")
+            lines.setdefault(name, number)
+            for bracket in re.findall(r"[][{}]", re.sub(_TEXT, "", line)):
+                opened = [*opened, name] if bracket in "[{" else opened[:-1]
+        return {name: number for name, number in lines.items() if name}
+
+
+def _bare(key: str) -> str:
+    return re.sub(r"[\s\"']", "", key)
+
+
+def _hint(line: str) -> str:
+    """The likely slip in a line that is not TOML."""
+    if re.search(r'"[^"]*\\', line):
+        return f"; {BACKSLASH}"
+    if re.fullmatch(rf"{_KEY}=\s*[^\s\"'\[{{].*[^\W\d].*", line):
+        return '; text and quantities go in straight quotes, as in "5 ms"'
+    return ""
 
 
 def explained(error: ValidationError) -> tuple[str, str]:
