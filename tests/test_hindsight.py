@@ -139,17 +139,53 @@ def test_separable_data_and_a_wide_ball_leave_no_loss(radius):
     assert loss(x, samples) < 1e-5
 
 
-def test_many_samples_are_read_in_place(monkeypatch):
+def test_many_samples_are_read_in_place():
     samples, problem = draw(200, 500, 10, batch=4), (*joined(nx.cycle_graph(200), 0.1), 1.0)
-    expected, original = optimum(samples, *problem), samples.copy()
-    monkeypatch.setattr(hindsight, "_KEPT", 0)
+    original = samples.copy()
     tracemalloc.start()
-    x = optimum(samples, *problem)
+    optimum(samples, *problem)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < samples.nbytes / 3
-    np.testing.assert_allclose(x, expected, atol=1e-9)
     np.testing.assert_array_equal(samples, original)
+
+
+@pytest.mark.parametrize(("rounds", "batch", "tile"), [(40, 1, 50), (9, 4, 1), (2, 2, 1), (40, 1, 500)])
+def test_samples_may_be_read_in_tiles_of_any_size(rounds, batch, tile, monkeypatch):
+    monkeypatch.setattr(hindsight, "_TILE", tile)
+    samples, problem = draw(5, rounds, 6, batch), (*joined(nx.cycle_graph(5), 0.1), 1.0)
+    assert loss(optimum(samples, *problem), samples) == pytest.approx(slsqp(samples, *problem), abs=1e-5)
+
+
+def test_many_rounds_are_read_only_a_few_times():
+    samples, read = draw(15, 1000, 50, heterogeneity=0.1), []
+
+    class Counted:
+        shape = samples.shape
+
+        def __getitem__(self, tile):
+            read.append(samples[tile].size)
+            return samples[tile]
+
+    optimum(Counted(), *joined(nx.complete_graph(15), 0.1), 1.0)
+    assert samples.size <= sum(read) <= 5 * samples.size
+
+
+@pytest.mark.parametrize("graph", [nx.random_regular_graph(10, 200, 0), nx.grid_2d_graph(14, 14)])
+def test_few_rounds_and_a_wide_ball_take_few_products_with_the_hessian(graph, monkeypatch):
+    products, times = [], hindsight._Hessian.times
+    monkeypatch.setattr(hindsight._Hessian, "times", lambda *given: products.append(1) or times(*given))
+    problem = *joined(nx.convert_node_labels_to_integers(graph), 0.1), 10.0
+    assert_feasible(optimum(draw(len(graph), 3, 50, heterogeneity=0.1), *problem), *problem)
+    assert len(products) < 1500
+
+
+@pytest.mark.parametrize("kappa", [1e-9, 1e-4])
+def test_a_ball_far_wider_than_the_models_changes_nothing(kappa):
+    samples, constraints = draw(15, 30, 2), joined(nx.complete_graph(15), kappa)
+    wide, narrow = optimum(samples, *constraints, 1e6), optimum(samples, *constraints, 20.0)
+    assert np.linalg.norm(narrow, axis=1).max() < 19
+    assert loss(wide, samples) == pytest.approx(loss(narrow, samples), abs=1e-5)
 
 
 def test_an_unconverged_answer_is_never_returned(monkeypatch):

@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import OrderedDict
 from functools import cache
 from itertools import permutations
@@ -9,6 +10,7 @@ from scipy import optimize, special, stats
 
 from netsim.core import draws
 from netsim.kernel import peer
+from netsim.kernel.regret import optimal_losses
 from netsim.learning.data.stream import LogisticStream
 from netsim.protocols.trust_mtl import TrustMtl
 from tests.simulating import assert_balanced, experiment, run, run_all
@@ -84,10 +86,28 @@ def test_a_one_way_link_carries_no_dual_back(engine):
     np.testing.assert_allclose(result.weights["x"], played[-1], atol=1e-10)
 
 
-@pytest.mark.parametrize(("engine", "nodes_held"), [("event", 3), ("lockstep", 1), ("lockstep", 0)])
-def test_regret_and_violation_follow_their_definitions(engine, nodes_held, monkeypatch):
-    monkeypatch.setattr("netsim.kernel.regret.HELD_SAMPLE_BYTES", nodes_held * 30 * DIM * 4)
-    monkeypatch.setattr("netsim.kernel.regret._CHUNK", 1)
+def test_ten_times_the_rounds_add_no_samples_to_the_memory_of_regret(monkeypatch):
+    monkeypatch.setattr("netsim.kernel.regret._HELD_BYTES", 2**16)
+    monkeypatch.setattr("netsim.kernel.regret._optimal_losses", OrderedDict())
+    peaks, nodes, batch = [], 3, 5000
+
+    def traced(*given):
+        tracemalloc.start()
+        losses = optimal_losses(*given)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        return losses
+
+    monkeypatch.setattr("netsim.kernel.outcome.optimal_losses", traced)
+    for rounds in (15, 150):
+        run("lockstep", rounds=rounds, topology={"nodes": nodes}, **SMALL | mtl(batch=batch))
+    assert peaks[1] - peaks[0] < 4 * 135 * nodes * batch * DIM / 100
+
+
+@pytest.mark.parametrize(("engine", "rounds_held"), [("event", 30), ("lockstep", 13), ("lockstep", 1)])
+def test_regret_and_violation_follow_their_definitions(engine, rounds_held, monkeypatch):
+    monkeypatch.setattr("netsim.kernel.regret.held_rounds", lambda *_: rounds_held)
+    monkeypatch.setattr("netsim.learning.hindsight._TILE", 7 * DIM)
     monkeypatch.setattr("netsim.kernel.regret._optimal_losses", OrderedDict())
     result = run(engine, rounds=30, topology={"nodes": 5}, attack={"nodes": 2}, **PAPER)
     played, samples, t = algorithm_1(5, 3, 30)[0][:-1], samples_of(3, 30)[:, :, 0], np.arange(1, 31)

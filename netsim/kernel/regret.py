@@ -7,17 +7,16 @@ from hashlib import blake2b
 import numpy as np
 lazy import torch
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Vectors
 from netsim.kernel.protocol import Proximity
 from netsim.kernel.world import World
-from netsim.learning.data.stream import LogisticStream, Vectors
+from netsim.learning.data.stream import LogisticStream
 from netsim.learning.device import upload
-lazy from netsim.learning.hindsight import optimum
+lazy from netsim.learning.hindsight import optimum, tiles
 
 KAPPA = "protocol.kappa"
-HELD_SAMPLE_BYTES = 2**30
 
-_CHUNK = 2**20
+_HELD_BYTES = 2**25
 _REMEMBERED_VALUES = 2**23
 _optimal_losses: OrderedDict[bytes, Floats] = OrderedDict()  # arms that share their data share the solve
 
@@ -30,22 +29,29 @@ def _constraints(world: World, problem: Proximity) -> tuple[Ids, Floats]:
     return world.honest.searchsorted(ends[:, honest]), kappa[honest]
 
 
+def held_rounds(nodes: int, batch: int, dim: int) -> int:
+    """How many rounds of samples the optimum keeps: those that fit, and always as many values as its Hessians."""
+    return max(_HELD_BYTES // (4 * max(1, nodes) * batch * dim), -(-dim // batch))
+
+
 class _History:
-    """The honest nodes' samples `[round, node, batch, dim]`. Those that do not fit are drawn again when asked for."""
+    """The honest nodes' samples `[round, node, batch, dim]`. Later rounds are drawn again when asked for."""
 
     def __init__(self, world: World, stream: LogisticStream, batch: int) -> None:
         self._world, self._stream = world, stream
-        self.shape = (world.experiment.rounds, len(world.honest), batch, stream.dim)
-        self.per_node = world.experiment.rounds * batch * stream.dim
-        self._fitting = HELD_SAMPLE_BYTES // (4 * self.per_node)
-        self._held = self._drawn(slice(self._fitting))
+        self.shape = rounds, nodes, _, dim = world.experiment.rounds, len(world.honest), batch, stream.dim
+        self._held = self._drawn(0, min(rounds, held_rounds(nodes, batch, dim)), slice(None))
 
-    def __getitem__(self, index: tuple[slice, slice]) -> Vectors:
-        return self._held[index] if min(index[1].stop, self.shape[1]) <= self._fitting else self._drawn(index[1])
+    def __getitem__(self, tile: tuple[slice, slice]) -> Vectors:
+        rounds, nodes = tile
+        if rounds.stop <= len(self._held):
+            return self._held[tile]
+        return np.concatenate([self._held[tile], self._drawn(max(rounds.start, len(self._held)), rounds.stop, nodes)])
 
-    def _drawn(self, part: slice) -> Vectors:
-        network, nodes, (rounds, _, batch, _) = self._world.network, self._world.honest[part], self.shape
-        return self._stream.samples(network.seed, np.full(len(nodes), network.repetition), nodes, 1, rounds, batch)
+    def _drawn(self, start: int, stop: int, part: slice) -> Vectors:
+        network, nodes = self._world.network, self._world.honest[part]
+        repetitions = np.full(len(nodes), network.repetition)
+        return self._stream.samples(network.seed, repetitions, nodes, start + 1, stop - start, self.shape[2])
 
 
 def optimal_losses(world: World, problem: Proximity, rounds_done: Ids | None) -> Floats:
@@ -60,10 +66,10 @@ def optimal_losses(world: World, problem: Proximity, rounds_done: Ids | None) ->
     ).digest()
     if key not in _optimal_losses:
         samples, total = _History(world, stream, problem.batch), np.zeros(experiment.rounds)
-        best, step = optimum(samples, edges, kappa, problem.radius), max(1, _CHUNK // samples.per_node)
-        for part in (slice(first, first + step) for first in range(0, len(honest), step)):
-            losses = np.logaddexp(0, -np.einsum("tnbd,nd->tnb", samples[:, part], best[part])).mean(2)
-            total += (losses * (np.arange(experiment.rounds)[:, None] < done[part])).sum(1)
+        best = optimum(samples, edges, kappa, problem.radius)
+        for rounds, nodes in tiles(samples):
+            losses = np.logaddexp(0, -np.matvec(samples[rounds, nodes], best[nodes])).mean(2)
+            total[rounds] += (losses * (np.arange(rounds.start, rounds.stop)[:, None] < done[nodes])).sum(1)
         _optimal_losses[key] = total
         while len(_optimal_losses) > max(1, min(1024, _REMEMBERED_VALUES // experiment.rounds)):
             _optimal_losses.popitem(last=False)

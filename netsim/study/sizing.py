@@ -12,7 +12,7 @@ lazy import torch
 from netsim.core.errors import InputError
 from netsim.core.units import SIZE
 from netsim.kernel.experiment import Experiment
-from netsim.kernel.regret import HELD_SAMPLE_BYTES
+from netsim.kernel.regret import held_rounds
 from netsim.kernel.tasks import Supervised, task_of
 from netsim.learning.data.stream import LogisticStream
 from netsim.network.platform import Platform
@@ -101,12 +101,13 @@ class Sizer:
 
 
 def _optimum_bytes(experiment: Experiment, nodes: int, dim: int) -> float:
-    """The samples that are held, one node's in float64, and each node's Hessian."""
-    problem = experiment.protocol.proximity(experiment)
+    """The samples that are held, a tile of them in float64, and each node's Hessian."""
+    if not (problem := experiment.protocol.proximity(experiment)):
+        return 0
     honest = nodes - (experiment.attack.count(nodes) if experiment.attack else 0)
-    samples = experiment.rounds * problem.batch if problem else 0
-    held = min(4.0 * samples * honest * dim, HELD_SAMPLE_BYTES)
-    return held + 24 * samples * dim + 8 * honest * dim * min(samples, dim)
+    held = problem.batch * min(experiment.rounds, held_rounds(honest, problem.batch, dim))
+    rank = min(experiment.rounds * problem.batch, dim)
+    return dim * (4.0 * honest * held + 24 * max(rank, problem.batch) + 8 * honest * rank)
 
 
 def _at_master(experiment: Experiment, nodes: int) -> float:
