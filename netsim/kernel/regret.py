@@ -31,7 +31,7 @@ def _constraints(world: World, problem: Proximity) -> tuple[Ids, Floats]:
 
 def held_rounds(nodes: int, batch: int, dim: int) -> int:
     """How many rounds of samples the optimum keeps: those that fit, and always as many values as its Hessians."""
-    return max(_HELD_BYTES // (4 * max(1, nodes) * batch * dim), -(-dim // batch))
+    return max(_HELD_BYTES // max(1, 4 * nodes * batch * dim), -(-dim // batch))
 
 
 class _History:
