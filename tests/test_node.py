@@ -291,3 +291,39 @@ def test_gather_wakes_at_its_count_or_its_timeout(count, timeout, expected):
 
     logs, _ = play(life, sends((0, 0, 1000)), sends((5, 0, 1000)))
     assert logs[0] == expected
+
+
+def test_a_limit_that_has_passed_ends_a_wait_at_once():
+    async def late(node):
+        await node.sleep(5)
+        times = [await node.recv(-2) or node.now, await node.ask([1], KB, deadline=-2) or node.now]
+        node.request(1, KB, deadline=-2)
+        return [*times, (await node.recv()).ok or node.now]
+
+    assert play(late, listens())[0][0] == [5, 5, 5]
+
+
+def test_an_endless_sleep_is_a_stall_and_not_an_endless_time():
+    with pytest.raises(RunError, match="stalled at 0"):
+        play(lambda node: node.sleep(inf), sends())
+
+
+@pytest.mark.parametrize("flops", [-1, inf, float("nan")])
+def test_work_takes_a_finite_time_forwards(flops):
+    with pytest.raises(RunError, match=f"node 0 cannot work for {flops} FLOPs"):
+        play(lambda node: node.work(flops), listens())
+
+
+def test_a_payload_needs_a_size():
+    async def chatty(node):
+        node.send(1, "hello")
+
+    with pytest.raises(RunError, match="node 0 sent a str, which has no size"):
+        play(chatty, listens())
+
+
+@pytest.mark.parametrize("shape", ["complete", "ring"])
+def test_a_peer_never_chooses_itself(shape):
+    lives = [lambda node: node.choose(None, 1)] * 4
+    chosen = play(*lives, topology={"kind": shape, "nodes": 4})[0]
+    assert chosen == [[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]]

@@ -44,6 +44,16 @@ class Clock(simpy.Environment):
         heappush(self._queue, (time, NORMAL, next(self._eid), event))  # type: ignore[misc]
         return event
 
+    def after(self, seconds: float, callback: Callable[[Event], None], priority: int = NORMAL) -> Event:
+        """A limit that has already passed is reached now."""
+        return self.call(self._now + max(0.0, seconds), callback, None, priority)
+
+    def open(self) -> Event:
+        """An event that waits to be fired."""
+        event = _Bare()
+        event.callbacks = []
+        return event
+
     def upcoming(self) -> float:
         """The time of the next event that has not been cancelled, or infinity."""
         while self._queue and not self._queue[0][3].callbacks:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import batched
 from typing import Any
 
 lazy import torch
@@ -11,6 +12,7 @@ lazy from netsim.byzantine.aggregator import Aggregator
 lazy from netsim.kernel.tasks import Shard, Supervised
 
 _MERGED_VALUES = 2**20  # averaged in one call. One mean of as many is quicker inside the trainer
+_STACKED_VALUES = 2**17  # which stay in a core's cache
 
 
 class Weights:
@@ -57,6 +59,27 @@ class Computed(Weights):
     def settle(self, value: torch.Tensor) -> None:
         super().settle(value)
         del self.function
+
+
+class Rowwise(Computed):
+    """A function that takes `[row, value]` for each input, so that one call serves many small vectors."""
+
+    __slots__ = ()
+
+    def batch(self) -> object:
+        return self.function
+
+    @classmethod
+    def compute(cls, batch: Sequence[Computed]) -> Iterable[torch.Tensor]:
+        for some in batched(batch, max(1, _STACKED_VALUES // len(batch[0].inputs[0].value)), strict=False):
+            columns = zip(*[each.inputs for each in some], strict=True)
+            rows = some[0].function(*map(_stacked, columns), *cls.further(some))
+            yield from torch.unbind_copy(rows) if len(some) > 1 else rows  # a view would keep the whole stack
+
+    @staticmethod
+    def further(batch: Sequence[Any]) -> tuple[Any, ...]:
+        """The function's arguments after its inputs."""
+        return ()
 
 
 class Trained(Weights):
@@ -156,13 +179,15 @@ class Averaged(Merged):
         )
 
     def _fused(self) -> torch.Tensor:
-        trained, bases, shares, scales = zip(*self.updates, strict=True)
-        total = sum(shares)
-        mean = trained[0].learner.fit_sum([each.job() for each in trained], [share / total for share in shares])
-        if mean.sum().isfinite():
-            return self.task.repaired(mean)
-        arrivals = map(Weights, Trained.compute(trained))  # to find out whose is not finite
-        self.updates = list(zip(arrivals, bases, shares, scales, strict=True))
+        """The jobs run apart after all where another use has had some computed, or to find whose is not finite."""
+        arrivals, _, shares, _ = zip(*self.updates, strict=True)
+        waiting, total = [each for each in arrivals if each.value is None], sum(shares)
+        if len(waiting) == len(arrivals):
+            mean = waiting[0].learner.fit_sum([each.job() for each in waiting], [share / total for share in shares])
+            if mean.sum().isfinite():
+                return self.task.repaired(mean)
+        apart = dict(zip(waiting, map(Weights, Trained.compute(waiting)), strict=True))
+        self.updates = [(apart.get(update[0], update[0]), *update[1:]) for update in self.updates]
         return self._means([self])[0]
 
     @staticmethod
@@ -194,9 +219,15 @@ class Averaged(Merged):
 
 def _differences(updates: Sequence[Update]) -> torch.Tensor:
     arrivals, bases, _, _ = zip(*updates, strict=True)
-    shared = all(base is bases[0] for base in bases)
-    differences = torch.stack([arrival.value for arrival in arrivals])
-    return differences.sub_(bases[0].value if shared else torch.stack([base.value for base in bases]))
+    return torch.stack([arrival.value for arrival in arrivals]).sub_(_stacked(bases))
+
+
+def _stacked(rows: Sequence[Weights]) -> torch.Tensor:
+    """To be read only."""
+    first = rows[0]
+    if all(row is first for row in rows):
+        return first.value.expand(len(rows), -1)
+    return torch.stack([row.value for row in rows])
 
 
 def resolve(wanted: Iterable[Weights]) -> None:

@@ -12,9 +12,9 @@ lazy import torch
 from netsim.byzantine.attack import Scene
 from netsim.core import draws
 from netsim.core.gathered import Gathered
-from netsim.kernel.deferred import Computed, Weights
+from netsim.kernel.deferred import Computed, Rowwise, Weights
 from netsim.kernel.messages import Message
-from netsim.kernel.wire import Wire
+from netsim.kernel.wire import Decoded
 from netsim.kernel.world import Pairs
 lazy from netsim.kernel.event import Run
 
@@ -137,33 +137,29 @@ class Gate:
         if not wire.codec:
             return
         sent = message.payload
-        decode = partial(_decoded, wire, draws.fold(memory.pairs.key("compression"), memory.heard))
+        key = draws.fold(memory.pairs.key("compression"), memory.heard)
         if not wire.codec.differential:
             if self._last_cast[0] is not sent:  # clients that get the same model train faster
-                self._last_cast = (sent, Computed(decode, sent, sent))
+                self._last_cast = (sent, Decoded(wire, key, sent, sent))
             message.payload = self._last_cast[1]
         elif message.base:
-            owed = Computed(torch.add, sent, memory.residual) if memory.residual else sent
-            message.payload = Computed(decode, owed, message.base)
+            owed = Rowwise(torch.add, sent, memory.residual) if memory.residual else sent
+            message.payload = Decoded(wire, key, owed, message.base)
             if wire.codec.feeds_back:
-                memory.residual = self._run.keep(Computed(_left_out, owed, message.payload))
+                memory.residual = self._run.keep(Rowwise(_left_out, owed, message.payload))
         else:
             reference = memory.decoded or self._run.initial
-            message.payload = Computed(decode, sent, reference)
-            memory.decoded = self._run.keep(Computed(_if_finite, message.payload, reference))
+            message.payload = Decoded(wire, key, sent, reference)
+            memory.decoded = self._run.keep(Rowwise(_if_finite, message.payload, reference))
 
 
 def _row(slot: int, rows: torch.Tensor, base: torch.Tensor | float = 0.0) -> torch.Tensor:
     return rows[slot] + base
 
 
-def _decoded(wire: Wire, key: int, vector: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
-    return wire.decoded(vector[None], reference[None], np.array([key], np.uint64))[0]
-
-
 def _left_out(owed: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:
     return (owed - decoded).nan_to_num_(0, 0, 0)
 
 
-def _if_finite(vector: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
-    return vector.where(vector.sum().isfinite(), otherwise)
+def _if_finite(vectors: torch.Tensor, otherwise: torch.Tensor) -> torch.Tensor:
+    return vectors.where(vectors.sum(1, keepdim=True).isfinite(), otherwise)

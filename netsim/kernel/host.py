@@ -16,7 +16,7 @@ from netsim.core.errors import RunError
 from netsim.kernel.clock import CLOSING, cancel
 from netsim.kernel.closing import transfer_time
 from netsim.kernel.deferred import Weights
-from netsim.kernel.messages import Message
+from netsim.kernel.messages import Call, Message
 from netsim.kernel.peer import Inbox, Peer
 from netsim.kernel.wire import Blob
 lazy from netsim.kernel.event import Run
@@ -28,18 +28,19 @@ _by_round = attrgetter("round")
 
 
 class Host(Peer):
-    """The part of `Node` that knows nothing of requests or of learning."""
+    """The part of `Node` that neither makes requests nor learns."""
 
     def __init__(self, run: Run, id: int) -> None:
         super().__init__(run.batch, run.worlds, _ALONE, run.ids[id : id + 1])
         self.id, self._run, self._clock = id, run, run.clock
         self._crashes = run.world.network.outages if run.crashes else None
-        self._is_master = id == run.world.network.master
+        self._is_master, self._attacks = id == run.world.network.master, run.world.network.attackers.item(id)
         self._linked: list[int] | None = None  # the neighbours, if they never change
         self._mailbox: deque[Message] | None = None
         self._receiving: Any = None  # the event that ends a wait for messages
         self._expected = 1
         self._timeout: Event | None = None
+        self._serving: Call | None = None  # the last request that it took, until it answers
         self._reported = 0
         self._flops = self._compute = self._transfer = 0.0
         self._working = (0.0, 0.0)  # until when, and for how long
@@ -94,14 +95,16 @@ class Host(Peer):
         """For some seconds, or until a time if that is later."""
         now = self._clock._now
         if (end := until if until > now + seconds else now + seconds) > now:
-            await self._block(self._clock.at(end))
+            await self._block(self._clock.at(end) if end < inf else self._clock.open())
 
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
-        await self._work(flops.item() if hasattr(flops, "item") else flops)
+        await self.work(flops.item() if hasattr(flops, "item") else flops)
         return update(state, *arguments) if self._computes else state
 
     async def work(self, flops: float) -> None:
         """Takes the time that `flops` need. A crash pauses the work."""
+        if not 0 <= flops < inf:
+            raise RunError(f"node {self.id} cannot work for {flops} FLOPs")
         await self._work(flops)
 
     def send(self, to: int, payload: Any = None, note: Any = None, *, reliable: bool = False) -> None:
@@ -179,8 +182,8 @@ class Host(Peer):
             if value is not None and value.shape != run.initial.value.shape:
                 raise RunError(f"node {self.id} sent a tensor that is not a flat model; use `note`, or a Blob")
             size = (run.batch.down if self._is_master else run.batch.up).nbytes
-        else:
-            size = 0 if payload is None else payload.nbytes
+        elif (size := 0 if payload is None else getattr(payload, "nbytes", None)) is None:
+            raise RunError(f"node {self.id} sent a {type(payload).__name__}, which has no size; use `note`, or a Blob")
         message = Message(self.id, to, payload, note, self.round, run.samples[self.id])
         message.size = size + run.batch.overhead
         return message
@@ -194,10 +197,10 @@ class Host(Peer):
 
     def _expect(self, count: int, timeout: float) -> Event:
         """Happens once the mailbox holds `count`, or after `timeout`."""
-        self._receiving = woken = Event(self._clock)
+        self._receiving = woken = self._clock.open()
         self._expected = count
         if timeout < inf:
-            self._timeout = self._clock.call(self._clock.now + timeout, lambda _: self._wake(None), None, CLOSING)
+            self._timeout = self._clock.after(timeout, lambda _: self._wake(None), CLOSING)
         return woken
 
     def _put(self, message: Message) -> None:
@@ -215,6 +218,9 @@ class Host(Peer):
             self._timeout = None
 
     def _taken(self, messages: Sequence[Message]) -> Any:
+        for message in messages:
+            if call := message.call:
+                call.spent, self._serving = self._flops, call
         if not self._run.gate.idle:
             self._run.gate.forge(messages)
         return messages
@@ -266,7 +272,7 @@ class Host(Peer):
             self._run.baton.drop(self.id)
             if up == inf:
                 self._run.retire(self)
-            yield self._clock.at(up) if up < inf else Event(self._clock)
+            yield self._clock.at(up) if up < inf else self._clock.open()
 
     def _neighbours(self, round: int) -> list[int]:
         if self._linked is None:

@@ -1,7 +1,7 @@
 """One node's view of the world in the event engine: everything that a protocol can do."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from math import inf
 from operator import attrgetter
 from typing import Any
@@ -18,6 +18,7 @@ from netsim.kernel.messages import Call, Message
 from netsim.kernel.tasks import Shard, Shards, training_key
 lazy from netsim.byzantine.aggregator import Aggregator
 lazy from netsim.kernel.baton import Baton
+lazy from netsim.kernel.event import Run
 
 _GUESSES = 4
 
@@ -25,10 +26,11 @@ _GUESSES = 4
 class Node(Host):
     """A node sees its own state, its data and its messages; never another's state, and never who attacks."""
 
-    _jobs = 0
-    _own_shard: Shard | None = None
-    _calls: dict[Call, None] | None = None  # this node's open requests
-    _serving: Call | None = None  # the last request that it took, until it answers
+    def __init__(self, run: Run, id: int) -> None:
+        super().__init__(run, id)
+        self._jobs = 0
+        self._own_shard: Shard | None = None
+        self._calls: dict[Call, None] = {}  # this node's open requests
 
     # Requests
 
@@ -36,7 +38,7 @@ class Node(Host):
         """Sends a message that expects a `reply`. `recv` later gives the reply, or a notice that is not `ok`."""
         call = self._call(to, payload, note, self._put, False, deadline)
         if deadline < inf:
-            call.deadline = self._clock.call(self.now + deadline, lambda _: self._fail(call), None, CLOSING)
+            call.deadline = self._clock.after(deadline, lambda _: self._fail(call), CLOSING)
 
     async def ask(
         self,
@@ -75,7 +77,7 @@ class Node(Host):
                     self._close(call)
 
         calls = [self._call(node, payload, note, collect, reliable, deadline) for node in nodes]
-        timer = self._clock.call(self.now + deadline, close) if deadline < inf else None
+        timer = self._clock.after(deadline, close) if deadline < inf else None
         closed.callbacks.append(withdraw)  # at once, even if this node is down then
         if calls:
             await self._block(closed)
@@ -113,17 +115,17 @@ class Node(Host):
         """`count` random clients (None: all) of those that can be reached. With `wait`, it waits for a first one."""
         await self._run.checked()
         among = range(self.nodes) if among is None else among
-        for attempt in range(_GUESSES if count == 1 and among else 0):  # which spares a look at every client
+        for attempt in range(_GUESSES if count == 1 and len(among) else 0):  # which spares a look at every client
             if self._run.reaches(self.id, guess := among[int(self.draw(*address, attempt) * len(among))]):
-                return [guess]
+                return [int(guess)]
         while not len(candidates := self._run.reachable(self.id, among)) and wait:
             if (change := self._run.patience(among)) == inf:
                 break
-            await self.sleep(until=change)
+            online = self._run.transport.router.online(self.id, change)
+            await self.sleep(until=online if online < inf else change)
         if count is not None and count < len(candidates):
-            return sorted(
-                [int(candidates[at]) for at in self.random(*address).choice(len(candidates), count, False).tolist()]
-            )
+            places = self.random(*address).choice(len(candidates), count, False)
+            return sorted([int(candidates[at]) for at in places.tolist()])
         return list(map(int, candidates))
 
     def _call(
@@ -131,8 +133,6 @@ class Node(Host):
     ) -> Call:
         message = self._message(to, payload, note)
         message.call = call = Call(to, message.round, sink, deadline == inf)
-        if self._calls is None:
-            self._calls = {}
         self._calls[call] = None
         if self._crashes and (down := self._crashes.down_after(to, self.now)) < inf:
             call.timer = self._clock.call(down, lambda _: self._fail(call))
@@ -182,15 +182,8 @@ class Node(Host):
         if call.timer or call.deadline:
             cancel(call.timer)
             cancel(call.deadline)
-        assert self._calls is not None
-        self._calls.pop(call, None)
+        del self._calls[call]
         return sink
-
-    def _taken(self, messages: Sequence[Message]) -> Any:
-        for message in messages:
-            if message.call:
-                message.call.spent, self._serving = self._flops, message.call
-        return super()._taken(messages)
 
     # Learning
 
@@ -258,8 +251,11 @@ class Node(Host):
         run, round, ones = self._run, self.round, [1.0] * len(messages)
         updates: list[Update] = []
         senders, staleness = [], 0
-        for message, weight, scale in zip(messages, weights or ones, scales or ones, strict=True):
+        weights, scales = ones if weights is None else weights, ones if scales is None else scales
+        for message, weight, scale in zip(messages, weights, scales, strict=True):
             if message.ok and weight > 0:
+                if not isinstance(message.payload, Weights):
+                    raise RunError(f"node {self.id} aggregated a message from node {message.sender} with no weights")
                 updates.append((message.payload, model if whole else message.base or model, weight, scale))
                 senders.append(message.sender)
                 staleness += round - message.round if round > message.round else 0
@@ -304,7 +300,7 @@ class Node(Host):
             self._own_shard = self._shards.of(self.id, round)
         return self._own_shard
 
-    @cached_property
+    @property
     def _shards(self) -> Shards:
         if not (shards := self._run.world.shards):
             raise RunError("training needs a finite data set, and a protocol that learns")

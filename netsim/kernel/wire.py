@@ -1,10 +1,13 @@
 """How large a model is on the wire, and what its receiver gets of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 lazy import torch
 
 from netsim.core import draws
+from netsim.kernel.deferred import Rowwise, Weights
 from netsim.kernel.tasks import Task
 from netsim.learning.compression import Compression
 
@@ -33,3 +36,17 @@ class Wire:
         else:
             coded = self.codec.decoded(coded, keys)
         return coded if self._coded == vectors.shape[1] else torch.cat([coded, vectors[:, self._coded :]], 1)
+
+
+class Decoded(Rowwise):
+    """What the receiver of one message gets."""
+
+    __slots__ = ("key",)
+
+    def __init__(self, wire: Wire, key: int, sent: Weights, reference: Weights) -> None:
+        super().__init__(wire.decoded, sent, reference)
+        self.key = key
+
+    @staticmethod
+    def further(batch: Sequence[Decoded]) -> tuple[draws.Keys]:
+        return (np.array([each.key for each in batch], np.uint64),)
