@@ -15,7 +15,7 @@ from netsim.kernel.baton import Baton
 from netsim.kernel.clock import Clock, wait
 from netsim.kernel.closing import named, stall
 from netsim.kernel.deferred import Trained, Weights
-from netsim.kernel.fanout import Fanout
+from netsim.kernel.fanout.exchange import Fanout
 from netsim.kernel.gate import Gate
 from netsim.kernel.host import Host
 from netsim.kernel.messages import Message
@@ -236,7 +236,7 @@ class Run:
                 self.retire(node)
         if self.end < inf:
             return
-        waits = self.fanout.waits() if "fanout" in vars(self) else {}
+        waits = self.fanout.waits.described() if "fanout" in vars(self) else {}
         for node in self.nodes:
             if node._calls:
                 waits[node.id] = (
