@@ -74,7 +74,7 @@ class Rowwise(Computed):
         for some in batched(batch, max(1, _STACKED_VALUES // len(batch[0].inputs[0].value)), strict=False):
             columns = zip(*[each.inputs for each in some], strict=True)
             rows = some[0].function(*map(_stacked, columns), *cls.further(some))
-            yield from torch.unbind_copy(rows) if len(some) > 1 else rows  # a view would keep the whole stack
+            yield from map(torch.clone, rows.unbind()) if len(some) > 1 else rows  # a view would keep the whole stack
 
     @staticmethod
     def further(batch: Sequence[Any]) -> tuple[Any, ...]:

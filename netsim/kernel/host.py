@@ -182,7 +182,9 @@ class Host(Peer):
             if value is not None and value.shape != run.initial.value.shape:
                 raise RunError(f"node {self.id} sent a tensor that is not a flat model; use `note`, or a Blob")
             size = (run.batch.down if self._is_master else run.batch.up).nbytes
-        elif (size := 0 if payload is None else getattr(payload, "nbytes", None)) is None:
+        elif payload is None or hasattr(payload, "nbytes"):
+            size = 0 if payload is None else payload.nbytes
+        else:
             raise RunError(f"node {self.id} sent a {type(payload).__name__}, which has no size; use `note`, or a Blob")
         message = Message(self.id, to, payload, note, self.round, run.samples[self.id])
         message.size = size + run.batch.overhead

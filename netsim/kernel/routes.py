@@ -32,7 +32,7 @@ class _Way(NamedTuple):
 class Router:
     """Paths come from trees of shortest paths, each of which holds until a link goes down or comes up.
 
-    In a large sparse graph that happens between any two messages. A path to or from the master is then searched for alone.
+    In a large sparse graph that happens between any two messages, so the master's paths are searched for singly.
     """
 
     def __init__(self, network: Network) -> None:
