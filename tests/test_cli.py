@@ -53,6 +53,14 @@ def test_run_shows_a_table_and_then_the_folder(netsim):
     assert netsim("run", "--resume", folder, "--json")[0] == 0
 
 
+def test_a_comparison_can_be_drawn_again_but_not_over_a_run(netsim):
+    for name in "ab":
+        netsim("run", "fedavg", "--set", "rounds=1", "--set", f"name={name}", "--timing-only", "--out", name)
+    assert netsim("report", "a", "b", "--out", "both")[0] == netsim("report", "b", "--out", "both")[0] == 0
+    assert "a" not in [line.partition(",")[0] for line in Path("both/tables/costs.csv").read_text().splitlines()]
+    assert netsim("report", "a", "b", "--out", "a")[0] == 2
+
+
 def test_json_is_all_that_is_printed(netsim):
     status, output, messages = netsim("run", "fedavg", "--set", "rounds=2", "--json", "--no-report", "--out", "here")
     arm = next(iter(json.loads(output, parse_constant=pytest.fail)["arms"].values()))

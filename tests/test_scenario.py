@@ -139,6 +139,22 @@ def test_errors_name_the_place_and_the_cause(write, old, new, message):
         netsim.load(write(FILE.replace(old, new)))
 
 
+@pytest.mark.parametrize(
+    "setting",
+    ["report.metrics=auc", "plugins=a.py", "arms.slow.link.latency=5", "arms.new.protocol.lr=-1", "sweep.seed=3",
+     "sweep.protocol.lr=[-1]", "link.latancy=0", "lnik.latency=0", "name=7"],
+)  # fmt: skip
+def test_a_wrong_setting_is_not_blamed_on_the_file(write, setting):
+    with pytest.raises(netsim.InputError, match=r"study.toml, --set"):
+        scenario = netsim.load(write(f"name = 'x'\n{FILE}[report]\n"), [setting])
+        scenario.experiment("plain", next(iter(scenario.grid)))
+
+
+def test_a_swept_list_needs_no_quotes():
+    settings = ["sweep.link.latency=[5ms, 0, '1 s',]", "report.metrics=[auc]", "name=[a,b]", 'sweep.x=["a,b"]']
+    assert list(parse_settings(settings).values()) == [["5ms", 0, "1 s"], ["auc"], "[a,b]", ["a,b"]]
+
+
 def test_errors_about_the_file_itself(write):
     for scenario, message in [
         ("nowhere/study.toml", "cannot read nowhere/study.toml: No such file"),

@@ -150,6 +150,15 @@ for jobs in sys.argv[1:]:
     assert printed("1") == ["False 2"]
 
 
+def test_a_plugin_finds_modules_in_the_current_folder(tmp_path):
+    write_package(tmp_path, "own")
+    (tmp_path / "kinds.py").write_text(KINDS.format(package="own"))
+    (tmp_path / "study.toml").write_text("plugins = ['kinds.py']\nrounds = 1\nprotocol.aggregator = 'scaled'")
+    command = [sys.executable, "-P", "-c", "from netsim.cli import main; main()", "run", "study.toml", "--no-report"]
+    subprocess.run([*command, "--jobs", "2", "--out", "out"], cwd=tmp_path, check=True)
+    assert {round(each.mean()) for each in netsim.open_results(tmp_path / "out").weights().values()} == {1}
+
+
 def test_a_module_that_a_run_imported_lazily_is_not_taken_for_its_edit(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     write_package(tmp_path, "late")

@@ -61,6 +61,8 @@ def check(folder: Path, command: str, resuming: bool = False) -> None:
     except OSError as error:
         raise InputError(f"cannot write to the output folder {folder}: {error.strerror}") from None
     if not (folder / OPTIONS).exists():
+        if command == "report" and (folder / _MANIFEST).exists() and not (folder / SUMMARY).exists():
+            return  # an earlier comparison
         if taken := [*folder.glob(name) for name in (*_WRITTEN, "*.parquet")]:
             raise InputError(f"{taken[0]} exists and is not from an unfinished run or a sweep; choose another --out")
     elif (holds := read_json(folder / OPTIONS).get("command")) != command:

@@ -11,6 +11,7 @@ from netsim.core.settings import Choice, ShellText
 Table = dict[str, Any]
 
 MAX_DEPTH = 16
+_LISTS = ("sweep.", "report.metrics", "plugins")  # which are never text, so that their entries need no quotes
 _MEANS_NONE = ("latency_from", "bandwidth_from")  # where "none" is a value of its own
 _ALTERNATIVES = {"attack": {"nodes", "share", "ids"}}  # setting one of these unsets the others
 
@@ -22,7 +23,10 @@ def parse_settings(settings: Iterable[str]) -> Table:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not (equals and text and all(key.split("."))):
             raise InputError(f'--set {setting[:80]!r}: expected key=value, as in "link.latency=20 ms"')
-        changes[key.replace('"', "")] = _value(text)
+        key, value = key.replace('"', ""), _value(text)
+        if key.startswith(_LISTS) and isinstance(value, str) and (bare := re.fullmatch(r"\[([^][{}]+)\]", text)):
+            value = [_value(part.strip()) for part in bare[1].split(",") if part.strip()]
+        changes[key] = value
     return changes
 
 

@@ -43,6 +43,8 @@ class Plugin:
             each.kinds[each.model_fields["kind"].default] = each
 
     def _run(self) -> list[type[Choice]]:
+        if "" not in sys.path:  # the current folder: last, to shadow nothing, and for good, since imports may be lazy
+            sys.path.append("")
         loader = _Loader(self)
         spec = ModuleSpec(self.module, loader, origin=str(self.path))
         spec.has_location = True
@@ -55,7 +57,9 @@ class Plugin:
                 each.model_rebuild()  # which refuses a key whose type is undefined, or is none that pydantic knows
         except (Exception, SystemExit) as error:
             del sys.modules[self.module]
-            raise InputError(f"the plug-in {self.path} cannot be loaded: {blame(error, own_only=True)}") from error
+            cause = blame(error, own_only=True)
+            cause += "; a module must be installed, or in the current folder" * isinstance(error, ModuleNotFoundError)
+            raise InputError(f"the plug-in {self.path} cannot be loaded: {cause}") from error
         return own
 
 

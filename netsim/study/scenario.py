@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,7 +50,6 @@ class Scenario:
     study: Study
     base: Table
     plugins: list[Plugin]
-    changed: frozenset[str]  # the dotted keys that `--set` gave
     located: dict[str, str] = field(default_factory=dict)  # paths as written, and where they lead
 
     def __repr__(self) -> str:
@@ -75,7 +74,7 @@ class Scenario:
             return Grid(self.study.sweep)
         except ValueError as error:
             key, cause = error.args
-            raise InputError(f"{self.source.at('sweep.' + key.replace(' ', ''), 'sweep')}: sweep: {cause}") from None
+            raise InputError(f"{self.source.at(f'sweep.{key}', 'sweep')}: sweep: {cause}") from None
 
     def experiment(self, arm: str, point: Point = BASE) -> Experiment:
         for plugin in self.plugins:
@@ -95,9 +94,9 @@ class Scenario:
     def place(self, arm: str, point: Point = BASE, key: str = "") -> str:
         """Where the user wrote a key's value."""
         keys = [key.rsplit(".", cut)[0] for cut in range(key.count(".") + 1)]
-        layers = [f"arms.{arm.replace(' ', '')}."] * bool(self.study.arms) + ["sweep."] * bool(point.changes)
+        layers = [f"arms.{arm}."] * bool(self.study.arms) + ["sweep."] * bool(point.changes)
         in_arm = key in dict(flat(self.study.arms.get(arm, {})))
-        if key in self.changed and not in_arm and key not in point.changes:
+        if key in self.source.changed and not in_arm and key not in point.changes:
             return f"{self.source.label}, --set"
         place = self.source.at(*(layer + each for each in keys for layer in [*reversed(layers), ""]))
         return place + (f", arm {arm!r}" if self.study.arms else "") + (f", at {point}" if point.values else "")
@@ -113,12 +112,13 @@ def load(scenario: Given, set: Changes = (), arms: Iterable[str] = (), sweep: Ta
     `set` changes keys, as {"link.latency": "20 ms"} or ["link.latency=20 ms"]. `arms` keeps only those arms.
     `sweep` replaces the `[sweep]` table.
     """
-    source, table, plugins, changed = _opened(scenario)
+    source, table, plugins = _opened(scenario)
     table |= {} if sweep is None else {"sweep": sweep}
     check_depth(table, source.label)
     settings = dict(set) if isinstance(set, Mapping) else parse_settings([set] if isinstance(set, str) else set)
     check_depth(settings, "--set")
     own, base = _divided(_plain(table), source)
+    source = replace(source, changed=source.changed | dict(flat(settings)).keys())
     own_changes, changes = _divided(_plain(settings), source)
     own_changes["sweep"] = own.get("sweep", {}) | own_changes.get("sweep", {})
     try:
@@ -132,7 +132,7 @@ def load(scenario: Given, set: Changes = (), arms: Iterable[str] = (), sweep: Ta
         plugin.activate()
     chosen = _chosen(study.arms, [arms] if isinstance(arms, str) else list(arms), source)
     study = study.model_copy(update={"arms": {name: nested(keys) for name, keys in chosen.items()}})
-    loaded = Scenario(source, study, merged(base, changes), plugins, changed | dict(flat(changes)).keys())
+    loaded = Scenario(source, study, merged(base, changes), plugins)
     first = next(iter(loaded.grid))
     for arm in loaded.arm_names:
         try:
@@ -145,15 +145,15 @@ def load(scenario: Given, set: Changes = (), arms: Iterable[str] = (), sweep: Ta
     return loaded
 
 
-def _opened(scenario: Given) -> tuple[Source, Table, list[Plugin], frozenset[str]]:
+def _opened(scenario: Given) -> tuple[Source, Table, list[Plugin]]:
     if isinstance(scenario, Scenario):
-        return scenario.source, scenario.base | dict(scenario.study), scenario.plugins, scenario.changed
+        return scenario.source, scenario.base | dict(scenario.study), scenario.plugins
     if isinstance(scenario, Mapping):
-        return Source("the scenario", Path.cwd()), dict(scenario), [], frozenset()
+        return Source("the scenario", Path.cwd()), dict(scenario), []
     source = Source.read(scenario)
     if not (table := source.table()):
         raise InputError(f"{source.label} holds no settings")
-    return source, {"name": Path(scenario).stem[:200], "description": opening(source.text)} | table, [], frozenset()
+    return source, {"name": Path(scenario).stem[:200], "description": opening(source.text)} | table, []
 
 
 def opening(text: str) -> str:
@@ -180,7 +180,7 @@ def _divided(table: Table, source: Source) -> tuple[Table, Table]:
             rest[key] = value
         else:
             known = [*Study.model_fields, *Experiment.model_fields]
-            raise InputError(f"{source.at(first)}: {_redirected(first, unknown('key', first, known))}")
+            raise InputError(f"{source.at(str(key), first)}: {_redirected(first, unknown('key', first, known))}")
     return own, nested(rest)
 
 

@@ -37,6 +37,7 @@ class Source:
     label: str  # as the user named it
     folder: Path  # to which its paths are relative
     text: str = ""
+    changed: frozenset[str] = frozenset()  # the dotted keys that `--set` gave
 
     @classmethod
     def read(cls, name: str | Path) -> Source:
@@ -72,9 +73,13 @@ class Source:
             raise InputError(f"{self.label}: a number has too many digits") from None
 
     def at(self, *keys: str) -> str:
-        """The file, with the line of the first of these dotted keys that it holds."""
-        line = next((self._lines[key] for key in keys if key in self._lines), None)
-        return f"{self.label}, line {line}" if line else self.label
+        """The file, and the place of the first of these dotted keys that the user wrote."""
+        for key in map(_bare, keys):
+            if key in map(_bare, self.changed):
+                return f"{self.label}, --set"
+            if key in self._lines:
+                return f"{self.label}, line {self._lines[key]}"
+        return self.label
 
     @cached_property
     def _lines(self) -> dict[str, int]:

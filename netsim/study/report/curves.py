@@ -106,7 +106,7 @@ def learning(panels: Panels, curves: Curves) -> Iterator[Sheet]:
 
 def _learning(panels: Panels, name: str, against: str, curves: dict[Row, Curve]) -> Sheet:
     shown, along = metric(name), metric(against)
-    log_x = spans([curve.x[-1] for curve in curves.values() if curve.x[-1] > 0], 5 if against == "bytes_sent" else 30)
+    log_x = spans([curve.x[-1] for curve in curves.values() if curve.x[-1] > 0], 5 if against == "bytes_sent" else 10)
     caption = f"{shown.axis} by {along.title.lower()}.{_bands(curves)}{panels.note}"
     if any(curve.cut for curve in curves.values()):
         caption += " A curve ends where its shortest repetition does."
