@@ -7,6 +7,7 @@ import networkx as nx
 import pytest
 import torch
 
+from netsim.core import draws
 from netsim.core.errors import RunError
 from netsim.kernel.protocol import Protocol
 from netsim.kernel.wire import Blob
@@ -327,3 +328,10 @@ def test_a_peer_never_chooses_itself(shape):
     lives = [lambda node: node.choose(None, 1)] * 4
     chosen = play(*lives, topology={"kind": shape, "nodes": 4})[0]
     assert chosen == [[1, 2, 3], [0, 2, 3], [0, 1, 3], [0, 1, 2]]
+
+
+def test_the_jitter_of_each_message_is_that_of_its_address_however_many_are_drawn_at_once():
+    numbers = range(1, 200)
+    (_, heard), _ = play(sends(*[(10 * number, 1, 1000) for number in numbers]), listens(), link={"jitter": "4 s"})
+    jitters = [4 * draws.uniform(draws.fold(draws.root(0, 0, "channel"), 1, 0, number)) for number in numbers]
+    assert [time for time, _ in heard] == pytest.approx([10 * n + 3 + jitters[n - 1] for n in numbers], abs=1e-9)

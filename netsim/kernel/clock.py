@@ -3,6 +3,7 @@
 import types
 from collections.abc import Callable, Generator
 from heapq import heappop, heappush
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -38,21 +39,16 @@ class Clock(simpy.Environment):
         return event
 
     def at(self, time: float) -> Event:
-        """An event for a process to wait for."""
+        """An event for a process to wait for, which at infinity happens only if it is fired."""
         event = _Bare()
         event.callbacks, event._value = [], None
-        heappush(self._queue, (time, NORMAL, next(self._eid), event))  # type: ignore[misc]
+        if time < inf:
+            heappush(self._queue, (time, NORMAL, next(self._eid), event))  # type: ignore[misc]
         return event
 
     def after(self, seconds: float, callback: Callable[[Event], None], priority: int = NORMAL) -> Event:
         """A limit that has already passed is reached now."""
         return self.call(self._now + max(0.0, seconds), callback, None, priority)
-
-    def open(self) -> Event:
-        """An event that waits to be fired."""
-        event = _Bare()
-        event.callbacks = []
-        return event
 
     def upcoming(self) -> float:
         """The time of the next event that has not been cancelled, or infinity."""

@@ -16,7 +16,8 @@ from netsim.learning.metrics import Scores, score, score_groups
 NETWORK = "network"  # the name of the trained model, beside any baselines
 MOST_GROUPS = 64  # up to which every model is scored on every node's test rows
 
-_LOGITS = 2**22
+_LOGITS = 2**22  # scored at once
+_COMMON = -1  # what a common model was trained on, in place of a node
 
 
 class Evaluator:
@@ -49,28 +50,24 @@ class Evaluator:
 
     def final(self, models: torch.Tensor) -> tuple[dict[str, float], dict[str, Floats], dict[str, Any]]:
         """Further metrics; each node's scores on its own test rows; and each model's scores on each node's."""
-        network, honest = self._world.network, self._world.honest
+        network, honest, common = self._world.network, self._world.honest, models.ndim == 1
         by_node = {name: np.full(network.total, np.nan) for name in Scores._fields}
-        owners, pairs, chunks = [-1] if models.ndim == 1 else honest.tolist(), [], []
-        collapsed = False
+        owners, pairs, collapsed = [_COMMON] if common else honest.tolist(), [], False
         for logits in self._logits(torch.atleast_2d(models)):
             collapsed |= bool(logits.shape[1] > 1 and (logits.amax(1) - logits.amin(1)).amax() <= 1e-6)
             mine, owners = owners[: len(logits)], owners[len(logits) :]
-            if mine == [-1] or network.size <= MOST_GROUPS:
-                chunks.append((mine, grouped := self._by_group(logits)))
+            if common or network.size <= MOST_GROUPS:
+                pairs.append((NETWORK, mine, grouped := self._by_group(logits)))
+                rows, nodes = (0, honest) if common else (np.arange(len(mine)), mine)
                 for name, values in grouped._asdict().items():
-                    by_node[name][honest if mine == [-1] else mine] = (
-                        values[0, honest] if mine == [-1] else values[np.arange(len(mine)), mine]
-                    )
+                    by_node[name][nodes] = values[rows, nodes]
             else:
                 for node, own in zip(mine, logits, strict=True):
-                    places = upload(self._rows.searchsorted(self._federation.test[node]), own.device)
-                    for name, values in score(own[None, places], self._test[1][places])._asdict().items():
+                    for name, values in self._on_own_rows(node, own)._asdict().items():
                         by_node[name][node] = values[0]
         metrics = {"collapsed": float(collapsed)}
-        if models.ndim > 1:
+        if not common:
             metrics |= {f"local_{name}": _mean(by_node[name]) for name in ("accuracy", "auc")}
-        pairs = [(NETWORK, mine, grouped) for mine, grouped in chunks]
         for name, logits_by_node in self._baselines.items():
             logits = torch.stack(list(logits_by_node.values()))
             means = _means([score(logits, self._test[1])])
@@ -84,6 +81,10 @@ class Evaluator:
         trained_on = np.concatenate([np.repeat(mine, size) for _, mine, _ in pairs])
         scores = {name: np.concatenate([getattr(each, name).ravel() for *_, each in pairs]) for name in Scores._fields}
         return {"model": models, "trained_on": trained_on, "tested_on": np.arange(len(models)) % size, **scores}
+
+    def _on_own_rows(self, node: int, logits: torch.Tensor) -> Scores:
+        places = upload(self._rows.searchsorted(self._federation.test[node]), logits.device)
+        return score(logits[None, places], self._test[1][places])
 
     def _by_group(self, logits: torch.Tensor) -> Scores:
         test = self._federation.test

@@ -95,7 +95,7 @@ class Host(Peer):
         """For some seconds, or until a time if that is later."""
         now = self._clock._now
         if (end := until if until > now + seconds else now + seconds) > now:
-            await self._block(self._clock.at(end) if end < inf else self._clock.open())
+            await self._block(self._clock.at(end))
 
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         await self.work(flops.item() if hasattr(flops, "item") else flops)
@@ -199,7 +199,7 @@ class Host(Peer):
 
     def _expect(self, count: int, timeout: float) -> Event:
         """Happens once the mailbox holds `count`, or after `timeout`."""
-        self._receiving = woken = self._clock.open()
+        self._receiving = woken = self._clock.at(inf)
         self._expected = count
         if timeout < inf:
             self._timeout = self._clock.after(timeout, lambda _: self._wake(None), CLOSING)
@@ -274,7 +274,7 @@ class Host(Peer):
             self._run.baton.drop(self.id)
             if up == inf:
                 self._run.retire(self)
-            yield self._clock.at(up) if up < inf else self._clock.open()
+            yield self._clock.at(up)
 
     def _neighbours(self, round: int) -> list[int]:
         if self._linked is None:
