@@ -17,11 +17,12 @@ class Beats(Protocol):
 
     kind: Literal["beats"] = "beats"
     quorum: int | None = None
+    flops: float = 1.0
     learns: ClassVar[bool] = False
 
     async def run(self, node):
         for round in range(1, node.rounds + 1):
-            await node.compute(lambda state: state, None, flops=1.0)
+            await node.compute(lambda state: state, None, flops=self.flops)
             await node.exchange(Blob(1000), quorum=self.quorum)
             node.report(round)
 
@@ -86,3 +87,8 @@ def test_the_last_bytes_of_a_budget_go_to_the_lowest_ids(engine):
 def test_a_stall_is_still_reported(engine, keys):
     with pytest.raises(RunError, match="node 0 waits in round 1 for node 1"):
         beats(engine, link={"loss": 1.0}, **keys)
+
+
+def test_work_that_would_turn_a_clock_back_is_refused(engine):
+    with pytest.raises(RunError, match=r"cannot work for -1\.0 FLOPs"):
+        beats(engine, protocol={"kind": "beats", "flops": -1.0})

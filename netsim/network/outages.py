@@ -111,7 +111,8 @@ class _SingleWatch:
 
 
 def _earliest(spans: Iterable[Any], count: int) -> Floats:
-    return reduce(lambda best, other: np.where(other[0] < best[0], other, best), spans, np.full((2, count), inf))
+    first, *others = list(spans) or [np.full((2, count), inf)]
+    return reduce(lambda best, other: np.where(other[0] < best[0], other, best), others, first)
 
 
 class _Faulty:
@@ -161,7 +162,8 @@ class _Faulty:
         return time
 
     def _link_spans(self, links: Ids, times: Floats) -> Floats:
-        spans: list[Any] = [self._nodes.span(ends[links], times) for ends in (self._src, self._dst)]
+        starts, ends = self._nodes.span(np.stack([self._src[links], self._dst[links]]), times)
+        spans: list[Any] = list(zip(starts, ends, strict=True))
         for crossing, timeline in self._partitions:
             spans.append(np.where(crossing[links], timeline.span(np.zeros_like(links), times), inf))
         return _earliest(spans, len(links))

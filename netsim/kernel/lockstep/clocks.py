@@ -19,11 +19,11 @@ class Clocks:
     It is then `dead` if it is down for good, and otherwise the run ends while it waits or works.
     """
 
-    def __init__(self, worlds: list[World], places: Ids, limits: Limits, downtime: Downtime | None) -> None:
+    def __init__(self, worlds: list[World], places: Ids, limits: Limits) -> None:
         experiment, self._member = worlds[0].experiment, places // worlds[0].network.size
-        self._places, self._limits, self._downtime = places, limits, downtime
+        self._limits, self._downtime = limits, Downtime(worlds, places) if experiment.crashes else None
         self._speed = np.concatenate([world.network.speed for world in worlds])[places]
-        self._steady = not (downtime or experiment.stop.applies)
+        self._steady = not (self._downtime or experiment.stop.applies)
         self.now = np.array([world.start for world in worlds])[self._member]
         self.free = self.now  # when each node's messages have left it
         self.live, self.dead = self.now <= experiment.stop.time, np.zeros(len(places), bool)
@@ -58,7 +58,7 @@ class Clocks:
         working = self.live
         while working.any():
             start, end = self.now, self.now + left
-            down = self._downtime.down_after(self._places, start) if self._downtime else inf
+            down = self._downtime.down_after(start) if self._downtime else inf
             self._advance(np.where(working, np.minimum(end, down), start))
             paused = working & (self.now < end)
             span = np.where(paused, self.now - start, left * working)
@@ -70,7 +70,7 @@ class Clocks:
 
     def recover(self) -> None:
         """Nodes that are down wait until they are up."""
-        if self._downtime and ((up := self._downtime.up_after(self._places, self.now)) > self.now).any():
+        if self._downtime and ((up := self._downtime.up_after(self.now)) > self.now).any():
             self.dead = self.dead | (self.live & (up == inf))
             self.live = self.live & ~self.dead
             self._advance(up)

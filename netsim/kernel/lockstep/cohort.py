@@ -66,6 +66,8 @@ class Cohort(Peer):
 
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         await self._after_reports()
+        if len(wrong := np.extract(~np.isfinite(flops) | (flops < 0), flops)):
+            raise RunError(f"a node cannot work for {wrong[0]} FLOPs")
         self.clocks.work(flops)
         if not self.computes:
             return state

@@ -11,27 +11,30 @@ from netsim.network.outages import Watch
 
 
 class Downtime:
-    """Among the `places` of a question, those of one world lie together."""
+    """Answers for a fixed list of `places`, in which those of one world lie together.
 
-    def __init__(self, worlds: Sequence[World]) -> None:
-        total = worlds[0].network.total
+    A place may be listed for several askers. Each entry is watched apart, since only one asker's times keep rising.
+    """
+
+    def __init__(self, worlds: Sequence[World], places: Ids) -> None:
+        member, nodes = np.divmod(places, worlds[0].network.total)
 
         def spans(world: World, ids: Ids, times: Floats) -> Floats:
             outages = world.network.outages
             return np.stack(outages.spans(ids, times), 1) if outages else np.full((len(ids), 2), inf)
 
-        def find(places: Ids, times: Floats) -> Floats:
-            member, ids = np.divmod(places, total)
-            return Pairs(worlds, ids, ids, member).by_world(spans, ids, times).T
+        def find(entries: Ids, times: Floats) -> Floats:
+            ids = nodes[entries]
+            return Pairs(worlds, ids, ids, member[entries]).by_world(spans, ids, times).T
 
-        self._span = Watch(len(worlds) * total, find).span
+        self._watch, self._entries = Watch(len(places), find), np.arange(len(places))
 
-    def down_after(self, places: Ids, times: Floats) -> Floats:
-        return np.maximum(self._span(places, times)[0], times)
+    def down_after(self, times: Floats) -> Floats:
+        return np.maximum(self._watch.span(self._entries, times)[0], times)
 
-    def up_after(self, places: Ids, times: Floats) -> Floats:
+    def up_after(self, times: Floats) -> Floats:
         while True:
-            start, end = self._span(places, times)
+            start, end = self._watch.span(self._entries, times)
             if not (down := (start <= times) & (times < inf)).any():
                 return times
             times = np.where(down, end, times)

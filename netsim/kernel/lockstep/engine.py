@@ -14,7 +14,6 @@ from netsim.kernel.batch import Batch
 from netsim.kernel.closing import stall
 from netsim.kernel.lockstep.clocks import Clocks
 from netsim.kernel.lockstep.cohort import Cohort, Offer
-from netsim.kernel.lockstep.downtime import Downtime
 from netsim.kernel.lockstep.limits import Budget, Limits
 from netsim.kernel.lockstep.links import Links, Sent
 from netsim.kernel.lockstep.tally import Tally
@@ -35,10 +34,9 @@ class Lockstep:
     def __init__(self, batch: Batch, limits: Limits | None = None) -> None:
         self._batch, self._worlds, self._size = batch, batch.worlds, batch.worlds[0].network.size
         self._limits = limits = limits or Limits(batch.worlds)
-        downtime = Downtime(batch.worlds) if batch.experiment.crashes else None
-        self._links = Links(batch.worlds, limits, downtime)
+        self._links = Links(batch.worlds, limits)
         self._cohorts = [
-            Cohort(batch, places, Clocks(batch.worlds, places, limits, downtime), self._links)
+            Cohort(batch, places, Clocks(batch.worlds, places, limits), self._links)
             for places in _divided(batch.worlds)
         ]
         self._honest = [cohort for cohort in self._cohorts if not cohort.attacks]

@@ -26,16 +26,19 @@ class Sent(NamedTuple):
 class Links:
     """One world's links follow another's, from `first[world]`. `src` and `dst` are places."""
 
-    def __init__(self, worlds: Sequence[World], limits: Limits, downtime: Downtime | None) -> None:
-        self._limits, self._downtime, networks = limits, downtime, [world.network for world in worlds]
+    def __init__(self, worlds: Sequence[World], limits: Limits) -> None:
+        self._limits, experiment, networks = limits, worlds[0].experiment, [world.network for world in worlds]
         counts, size = np.array([len(network.src) for network in networks]), networks[0].size
-        self.first, self._member = counts.cumsum() - counts, np.arange(len(worlds)).repeat(counts)
+        self._counts, self.first = counts, counts.cumsum() - counts
+        self._member = np.arange(len(worlds)).repeat(counts)
         src, dst = (np.concatenate([getattr(network, end) for network in networks]) for end in ("src", "dst"))
         self.src, self.dst = self._member * size + src, self._member * size + dst
         self._channel = Channel(Pairs(worlds, dst, src, self._member), np.arange(len(src)) - self.first[self._member])
         self._degrees = np.bincount(self.src, minlength=len(worlds) * size)
         self._leaving: tuple[float, Any] = (-1.0, None)  # a size, and how long each node takes to send it to all
         self._late = Late(worlds)
+        self._senders_down = Downtime(worlds, self.src) if experiment.crashes else None
+        self._links_fail = bool(experiment.dynamics or experiment.faults.partition)  # while both ends are up
 
     def send(self, round: int, starts: Floats, live: Mask, size: float) -> Sent:
         """The `live` nodes send, each at its own start."""
@@ -64,8 +67,7 @@ class Links:
 
     def keep_late(self, passage: Passage, size: float, reached: Floats) -> None:
         """Notes the messages that are in flight beyond the time that their world has `reached`."""
-        if reached.min() < passage.ends.max(initial=0.0):
-            late = np.flatnonzero(passage.ends > reached[self._member])
+        if len(late := np.flatnonzero(passage.ends > reached.repeat(self._counts))):
             lost, sizes = passage.arrival[late] == inf, np.full(len(late), float(size))
             self._late.add(reached, self._member[late], self._channel.links[late], passage.ends[late], lost, sizes)
 
@@ -90,5 +92,5 @@ class Links:
     def _excuses(self, round: int, starts: Floats) -> Floats:
         """When each receiver sees that it need not wait: the link is down now, or the sender crashes."""
         times = starts.take(self.dst)
-        down = self._channel.cut(times, times, round)
-        return np.minimum(down, self._downtime.down_after(self.src, times)) if self._downtime else down
+        down = self._channel.cut(times, times, round) if self._links_fail else inf
+        return np.minimum(down, self._senders_down.down_after(times) if self._senders_down else inf)
