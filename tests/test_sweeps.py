@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import netsim
 from netsim.study import identity
 
 SMALL = {"rounds": 3, "repetitions": 2, "topology": {"nodes": 4}, "link": {"jitter": "1 ms"}, "model": "logistic"}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
 GRID = {"link.latency": ["5 ms", "50 ms"], "protocol.lr": [0.03, 0.1]}
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -327,10 +329,21 @@ class Fatal(netsim.Rule):
     assert (tmp_path / "died").exists()
 
 
+def test_a_cluster_without_workers_and_one_that_ends_are_reported(tmp_path, capsys):
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(n_workers=0, **LOOPBACK) as cluster, ThreadPoolExecutor(1) as thread:
+        swept = thread.submit(sweep, SMALL, GRID, tmp_path, scheduler=cluster.scheduler_address, progress=True)
+        while not (cluster.scheduler.tasks or swept.done()):
+            time.sleep(0.05)
+        cluster.close()
+        with pytest.raises(netsim.RunError, match="lost the Dask scheduler"):
+            swept.result()
+    assert "waiting for a worker" in capsys.readouterr().err
+
+
 def test_a_dask_cluster_gives_the_results_of_one_job(tmp_path, with_plugin):
     distributed = pytest.importorskip("distributed")
-    local = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **local) as cluster:
+    with distributed.LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **LOOPBACK) as cluster:
         swept = sweep(with_plugin, GRID, tmp_path / "cluster", scheduler=cluster.scheduler_address)
         split = netsim.run(SMALL, out=tmp_path / "split", report=False, scheduler=cluster.scheduler_address)
     assert_agree(swept, sweep(with_plugin, GRID, tmp_path / "one"))

@@ -5,15 +5,16 @@ import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import ceil
+from pathlib import Path
 
 from netsim.core.errors import InputError
 from netsim.kernel.engines import choose_engine
+from netsim.kernel.experiment import Experiment
 from netsim.study.grid import Point
 from netsim.study.identity import Identities, digest
 from netsim.study.parts import Store
 from netsim.study.scenario import Scenario
 from netsim.study.sizing import Size, Sizer
-from netsim.study.workers import Unit
 from netsim.study.writing import settings
 
 
@@ -41,6 +42,20 @@ class Case:
     def settings(self) -> str:
         """As one JSON object."""
         return "{" + ", ".join(f'"{key}": {text}' for key, text in self.tables.items()) + "}"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Some repetitions of one arm."""
+
+    identity: str
+    label: str
+    experiment: Experiment
+    span: range
+    engine: str
+    device: str
+    timing_only: bool
+    checkpoint: Path | None
 
 
 class Plan:

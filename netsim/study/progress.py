@@ -12,7 +12,7 @@ lazy from rich.console import Console
 
 from netsim.core.text import printable
 from netsim.kernel.batch import Watcher
-from netsim.study.workers import Unit
+from netsim.study.plan import Unit
 
 _LINES = 200  # a longer run gets a line a second
 

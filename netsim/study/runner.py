@@ -124,7 +124,7 @@ class _Job:
     def do(self, jobs: int, scheduler: str | None, report: bool) -> Results:
         names.check(self._out or names.RUNS / "new", self._command, self._resuming)
         scenario, progress = self._scenario, self._progress
-        with workers(jobs, scheduler, scenario.plugins, progress.watcher) as (compute, width), progress:
+        with workers(jobs, scheduler, scenario.plugins, progress) as (compute, width), progress:
             device = self._options.device if scheduler else choose_device(self._options.device).type
             options = replace(self._options, device=device)
             plan = Plan(scenario, scenario.grid if self._swept else [BASE], options, 0 if scheduler else jobs)

@@ -79,7 +79,7 @@ class Sizer:
     def _needs(self, experiment: Experiment, engine: str, nodes: int, links: int, weights: int) -> dict[str, float]:
         """Bytes for one repetition, by the keys that lower them. The factors were measured."""
         exchanges = experiment.protocol.only_exchanges
-        singly = exchanges and (experiment.contended or experiment.stop.bytes is not None)
+        singly = exchanges and experiment.contended
         needs = {
             "topology.nodes": (4000.0 if singly else 500.0) * links + (4000 if engine == "event" else 500) * nodes,
             "rounds": 200.0 * experiment.rounds,

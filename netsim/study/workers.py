@@ -8,8 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from time import perf_counter, sleep
 from typing import Any
 
@@ -19,33 +17,19 @@ lazy from distributed import Client
 from netsim.core.errors import InputError, RunError
 from netsim.kernel.batch import Watcher
 from netsim.kernel.engines import simulate
-from netsim.kernel.experiment import Experiment
 from netsim.kernel.journal import seconds_spent
 from netsim.learning.device import choose_device
 from netsim.study import identity
 from netsim.study.parts import packed
+from netsim.study.plan import Unit
 from netsim.study.plugins import Plugin, blame
+from netsim.study.progress import Progress
 lazy from netsim.study import pickling
 
 MAX_JOBS = 1024
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _one_at_a_time = threading.Lock()  # torch's generator and precision flags belong to the whole process
-
-
-@dataclass(frozen=True)
-class Unit:
-    """Some repetitions of one arm."""
-
-    identity: str
-    label: str
-    experiment: Experiment
-    span: range
-    engine: str
-    device: str
-    timing_only: bool
-    checkpoint: Path | None
-
 
 Outcome = bytes | InputError | RunError
 Compute = Callable[[Iterable[Unit]], Iterator[tuple[Unit, Outcome]]]
@@ -69,7 +53,7 @@ def compute(unit: Unit, watch: Watcher = lambda round, metrics: None) -> Outcome
 
 @contextmanager
 def workers(
-    jobs: int, scheduler: str | None, plugins: list[Plugin], watcher: Callable[[Unit], Watcher]
+    jobs: int, scheduler: str | None, plugins: list[Plugin], progress: Progress
 ) -> Iterator[tuple[Compute, int]]:
     """A function that computes units, in any order, and how many it computes at once."""
     if type(jobs) is not int or not 1 <= jobs <= MAX_JOBS:
@@ -77,9 +61,9 @@ def workers(
     if scheduler and jobs > 1:
         raise InputError("give --jobs or --scheduler, not both")
     if not scheduler and jobs == 1:
-        yield (lambda units: ((unit, compute(unit, watcher(unit))) for unit in units)), 1
+        yield (lambda units: ((unit, compute(unit, progress.watcher(unit))) for unit in units)), 1
         return
-    pool = _Cluster(scheduler) if scheduler else _Processes(jobs)
+    pool = _Cluster(scheduler, progress) if scheduler else _Processes(jobs)
     try:
         yield (lambda units: _farmed(pool, iter(units), plugins)), pool.width
     finally:
@@ -164,20 +148,25 @@ def _serve(parent: int) -> None:
 
 
 class _Cluster:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, progress: Progress) -> None:
         try:
             self._client = Client(address, timeout=10, set_as_default=False)
         except ImportError:
             raise InputError('--scheduler needs Dask: install netsim with its "cluster" extra') from None
         except (OSError, ValueError) as error:
             raise InputError(f"--scheduler {address}: no Dask scheduler answers there ({error})") from None
-        self.width = max(1, len(self._client.nthreads()))
+        if not (joined := len(self._client.nthreads())):
+            progress.tell(f"waiting for a worker to join the Dask scheduler at {address}")
+        self._address, self.width = address, max(1, joined)
         self.slots = max(256, 4 * self.width)  # workers may still be joining
         self._executor = self._client.get_executor(pure=False)
 
     def submit(self, slot: int, *call: Any) -> Future[Outcome]:
+        if self._client.status != "running":
+            raise RunError(f"lost the Dask scheduler at {self._address}. What had finished is kept, and can be resumed")
         return self._executor.submit(*call)
 
     def close(self) -> None:
-        self._executor.shutdown(wait=False)
+        if self._client.status == "running":
+            self._executor.shutdown(wait=False)
         self._client.close()
