@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netsim.core import tables
 from netsim.core.errors import InputError
 from netsim.core.tables import read_table
 
@@ -113,7 +112,7 @@ def test_categories_sort_as_numbers_or_as_text(tmp_path):
 
 
 def test_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_BYTES", 1000)
+    monkeypatch.setattr("netsim.core.content.MAX_BYTES", 1000)
     with pytest.raises(InputError, match="over the limit"):
         table(tmp_path, gzip.compress(b"a,b\n" + b"1,2\n" * 1000), name="t.gz")
 

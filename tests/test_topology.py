@@ -119,3 +119,9 @@ def test_a_networkx_graph_survives_a_stored_scenario(shape):
 def test_impossible_settings_are_refused_with_the_cause(table, cause):
     with pytest.raises(ValidationError, match=cause):
         Topology.model_validate(table)
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_a_probability_below_rounding_gives_no_edges(directed):
+    graph = Topology.model_validate({"kind": "erdos_renyi", "nodes": 5, "p": 1e-20, "directed": directed}).graph(0)
+    assert (len(graph), len(graph.edges)) == (5, 0)

@@ -6,13 +6,12 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from netsim.core import draws
+from netsim.core.arrays import Ids, Mask
 from netsim.core.gathered import Gathered
 from netsim.core.settings import Choice, Count, Probability
-from netsim.core.spread import Ids
 from netsim.core.tensor import Tensor
 
 
@@ -105,7 +104,7 @@ class Attack(Choice, family="attack", default="opposite"):
         """Whether every message of an attacker is an attack."""
         return self.start == 1 and self.duty == self.victims == 1
 
-    def place(self, degrees: Ids, key: int) -> NDArray[np.bool_]:
+    def place(self, degrees: Ids, key: int) -> Mask:
         ids = np.arange(len(degrees))
         lots = draws.uniform(draws.fold(key, ids))
         rank = {"last": ids, "random": lots, "best_connected": degrees + lots}[self.placement]

@@ -4,10 +4,9 @@ The work goes over runs of columns, so temporaries stay in the cache and are a s
 """
 
 import numpy as np
-from numpy.typing import NDArray
 lazy import torch
 
-Matrix = NDArray[np.float64]
+from netsim.core.arrays import Floats
 
 _CHUNK = 2**17  # values that stay in a core's cache
 _RESOLVED = 0.01  # squared distances above this share of the squared norms keep four digits in float32
@@ -54,7 +53,7 @@ def middle_mean(vectors: torch.Tensor, trim: int) -> torch.Tensor:
     return torch.cat(means)
 
 
-def gram(vectors: torch.Tensor) -> Matrix:
+def gram(vectors: torch.Tensor) -> Floats:
     """`[input, input]`: inner products about some centre, from which distances can be taken accurately."""
     if vectors.is_cpu:  # a GPU may multiply float32 with fewer bits
         products = _products(vectors)
@@ -70,12 +69,12 @@ def gram(vectors: torch.Tensor) -> Matrix:
     return total.numpy(force=True)
 
 
-def squared_distances(products: Matrix) -> Matrix:
+def squared_distances(products: Floats) -> Floats:
     squares = products.diagonal()
     return np.maximum((squares[:, None] + squares) - (products + products.T), 0)
 
 
-def _products(vectors: torch.Tensor) -> Matrix:
+def _products(vectors: torch.Tensor) -> Floats:
     """About zero in the inputs' precision. Short sums added up in float64 keep the error near one rounding."""
     count, size = vectors.shape
     width = max(1024, 16 * count)

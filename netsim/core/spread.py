@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import core_schema
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids
 from netsim.core.errors import InputError
 from netsim.core.settings import unknown
-
-Floats = NDArray[np.float64]
-Ids = NDArray[np.int64]
 
 _DISTRIBUTIONS = {"uniform": ("low", "high"), "lognormal": ("median", "sigma"), "choice": ("values",)}
 

@@ -1,27 +1,27 @@
 """The one reader of delimited text. Every refusal names the file, the line and the column."""
 
 import csv
-import gzip
 import io
 import re
 import unicodedata
-import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 lazy import pandas as pd
+lazy import pyarrow as pa
+lazy import pyarrow.compute as pc
 
+from netsim.core.arrays import Array, Floats, Ids, Mask
+from netsim.core.content import blaming, content_of
 from netsim.core.errors import InputError
 from netsim.core.settings import unknown
 
 DecimalMark = Literal[".", ","]
 
-MAX_BYTES = 10**9
 HEADER_LINES = 100
 
 _SEPARATORS = ",;\t|"
@@ -43,17 +43,8 @@ def read_table(path: Path, expected: Iterable[str], decimal: DecimalMark | None 
     The header is the line that holds most of the `expected` names, which may include alternative spellings:
     a column is missed only when it is asked for. `decimal` settles numbers such as 1,234 where the file does not.
     """
-    try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_BYTES // 10**6} MB for a table")
-        text = content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as CSV UTF-8") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    with blaming(path):
+        text = content_of(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     if not text or text.isspace():
         raise InputError(f"{path} is empty")
     if "\0" in text:  # pandas would cut the cell there
@@ -68,36 +59,41 @@ def _plain(name: str) -> str:
 
 def _find_header(lines: list[str], expected: set[str]) -> tuple[int, str]:
     """The index of the header line and its separator."""
+    plain = [_plain(line.replace("\t", "\0")).replace("\0", "\t") for line in lines]  # tabs may be separators
 
     def likeness(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = [_plain(cell).strip('"') for cell in lines[candidate[0]].split(candidate[1])]
+        cells = [cell.strip('"') for cell in plain[candidate[0]].split(candidate[1])]
         return len(expected.intersection(cells)), sum(cell[:1].isalpha() for cell in cells)
 
     filled = (index for index, line in enumerate(lines) if line.strip())
     return max(((index, mark) for index in filled for mark in _SEPARATORS), key=likeness, default=(0, ","))
 
 
-def _matching(cells: Any, pattern: str, mark: str = "") -> NDArray[np.bool_]:
-    return cells.str.fullmatch(pattern.replace("_", f"[{mark}]")).to_numpy(bool)
+def _matching(cells: pa.Array, pattern: str, mark: str = "") -> Mask:
+    return np.asarray(pc.match_substring_regex(cells, f"^({pattern.replace('_', f'[{mark}]')})$"))
 
 
-def _untypeset(cells: Any) -> Any:
+def _untypeset(cells: pa.Array) -> pa.Array:
     """French and Nordic spreadsheets write a true minus sign, and no-break spaces between thousands."""
-    plain = cells.str.replace(_MINUS, "-", regex=False).str.replace(f"[{_SPACES}]", "", regex=True)
-    return cells.mask(_matching(cells, _TYPESET), plain)
+    plain = pc.replace_substring_regex(pc.replace_substring(cells, _MINUS, "-"), f"[{_SPACES}]", "")
+    return pc.if_else(_matching(cells, _TYPESET), plain, cells)
 
 
-def _proves(cells: Any, mark: str) -> bool:
+def _proves(cells: pa.Array, mark: str) -> bool:
     """Whether some cell can only be read with `mark` as the decimal mark."""
-    marked = cells[cells.str.contains(mark, regex=False)]
+    marked = cells.filter(pc.match_substring(cells, mark))
     return any(
         (_matching(part, _FRACTION, mark) & ~_matching(part, _DOUBTFUL, mark)).any()
-        for part in (marked.iloc[:100], marked.iloc[100:])  # the first few nearly always tell
+        for part in (marked[:100], marked[100:])  # the first few nearly always tell
+        if len(part)
     )
 
 
 class Table:
-    """The rows under a header, less the empty ones. Names match in any letter case and spacing."""
+    """The rows under a header, less the empty ones. Names match in any letter case and spacing.
+
+    Columns are Arrow arrays, since a call to pandas for each of thousands of columns would take most of the time.
+    """
 
     def __init__(self, path: Path, text: str, expected: set[str], decimal: DecimalMark | None) -> None:
         self.path, self._decimal = path, decimal
@@ -106,24 +102,25 @@ class Table:
         # One spare column takes a separator at the end of a row.
         lines[self._skipped] += self._separator
         self._content = "\n".join(lines[self._skipped :]).encode()
-        cells = self._parse()
-        self._header: list[str] = cells.iloc[0].tolist()
+        columns = self._parse()
+        self._header: list[str] = [cells[0].as_py() for cells in columns]
         self.names = [name for name in self._header if name]
-        filled = (cells != "").to_numpy(bool)
+        filled = np.array([np.asarray(pc.binary_length(cells)) > 0 for cells in columns]).T
         kept = filled.any(axis=1)
         kept[0] = False
         if not self.names or not kept.any():
             raise InputError(f"{path} has no rows under a header")
-        self._cells = cells[kept]
+        self._rows = np.flatnonzero(kept)
+        self._cells = [cells.take(self._rows) for cells in columns]
 
         width = max(column for column, name in enumerate(self._header) if name) + 1
-        spans_lines = len(cells) < self._content.count(b"\n") + (not self._content.endswith(b"\n"))
+        spans_lines = len(filled) < self._content.count(b"\n") + (not self._content.endswith(b"\n"))
         if spans_lines or filled[:, width:].any() or not filled[kept, width - 1].all():
             self._check_rows()
         self._check_summary()
 
     def __len__(self) -> int:
-        return len(self._cells)
+        return len(self._rows)
 
     def __contains__(self, name: str) -> bool:
         return _plain(name) in self._columns
@@ -134,36 +131,36 @@ class Table:
 
     def error(self, row: int, name: str, cause: str) -> InputError:
         """The error for the cell of column `name` at index `row` of the arrays that this table returns."""
-        line, _ = next(islice(self._records(), int(self._cells.index[row]), None))
+        line, _ = next(islice(self._records(), int(self._rows[row]), None))
         return InputError(f"{self.path}, row {line}, column {self.spelled(name)!r}: {cause}")
 
-    def text(self, name: str) -> NDArray[np.object_]:
+    def text(self, name: str) -> Array:
         """A column as strings, none of them empty."""
-        return self._column(name).to_numpy(object)
+        return self._column(name).to_numpy(zero_copy_only=False)
 
-    def numbers(self, name: str) -> NDArray[np.float64]:
+    def numbers(self, name: str) -> Floats:
         """A column as finite numbers."""
         written = cells = self._column(name)
         decimal = self._decimal or self._infer_decimal(name, cells)
         thousands = "," if decimal == "." else "."
         if self._decimal:
-            cells = cells.mask(_matching(cells, _GROUPED, thousands), cells.str.replace(thousands, "", regex=False))
+            cells = pc.if_else(_matching(cells, _GROUPED, thousands), pc.replace_substring(cells, thousands, ""), cells)
         if decimal == ",":
-            cells = cells.str.replace(".", "?", regex=False).str.replace(",", ".", regex=False)
+            cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
         try:
-            numbers = cells.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan, copy=True)
+            numbers = np.array(cells.cast(pa.float64()))
             valid = np.isfinite(numbers)
             if valid.all():
                 return numbers
         except ValueError:
-            valid = _matching(cells, _NUMBER.replace(r"\d", "[0-9]"))
+            valid = _matching(cells, _NUMBER)
         row = int(valid.argmin())
-        cause = f"{written.iloc[row][:60]!r} is not a number"
-        if not self._decimal and _matching(written.iloc[[row]], _GROUPED, ".,")[0]:
+        cause = f"{written[row].as_py()[:60]!r} is not a number"
+        if not self._decimal and _matching(written[row : row + 1], _GROUPED, ".,")[0]:
             cause += '; remove the thousands marks, or set decimal = "." or ","'
         raise self.error(row, name, cause)
 
-    def categories(self, name: str) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    def categories(self, name: str) -> tuple[Array, Ids]:
         """A column's distinct values in order, and each row's index among them.
 
         The values are numbers if most cells are, and then all must be. Otherwise they are strings.
@@ -173,16 +170,16 @@ class Table:
             values, codes = np.unique(self.numbers(name), return_inverse=True)
             if np.abs(values).max() < 2**53:  # longer identifiers would merge as floats
                 return values, codes
-        codes, texts = cells.str.normalize("NFC").factorize(sort=True)
+        codes, texts = cells.to_pandas().str.normalize("NFC").factorize(sort=True)
         return texts.to_numpy(object), codes.astype(np.int64)
 
-    def _parse(self) -> Any:
+    def _parse(self) -> list[pa.Array]:
         try:
-            cells = pd.read_csv(
+            frame = pd.read_csv(
                 io.BytesIO(self._content),
                 sep=self._separator,
                 header=None,
-                dtype="string[pyarrow]",
+                dtype=str,
                 na_filter=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
@@ -191,9 +188,9 @@ class Table:
         except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
             self._check_rows()
             raise InputError(f"{self.path} is not a table: {str(error).strip()}") from None
-        cells = cells.apply(lambda column: column.str.strip())
+        columns = [pc.utf8_trim_whitespace(pa.chunked_array(cells).combine_chunks()) for _, cells in frame.items()]
         typeset = any(mark.encode() in self._content for mark in _MINUS + _SPACES)
-        return cells.apply(_untypeset) if typeset else cells
+        return list(map(_untypeset, columns)) if typeset else columns
 
     def _records(self, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
         """Each row's first line and cells. pandas tells neither, so this slower pass runs where there is doubt."""
@@ -223,8 +220,9 @@ class Table:
 
     def _check_summary(self) -> None:
         """Refuses a last row of totals, which would pass as data where its caption is in an unused column."""
-        column, caption = next((column, cell) for column, cell in enumerate(self._cells.iloc[-1]) if cell)
-        if _SUMMARY.fullmatch(caption) and (self._cells[column] == caption).sum() == 1:
+        last = (cells[-1].as_py() for cells in self._cells)
+        column, caption = next((column, cell) for column, cell in enumerate(last) if cell)
+        if _SUMMARY.fullmatch(caption) and self._cells[column].index(caption).as_py() == len(self) - 1:
             name = self._header[column] or self.names[0]
             raise self.error(len(self) - 1, name, f"{caption!r} looks like a row of totals; remove that row")
 
@@ -246,26 +244,25 @@ class Table:
             raise InputError(f"{place}: columns {found[0] + 1} and {found[1] + 1} are both named {name!r}")
         return found[0]
 
-    def _column(self, name: str) -> Any:
+    def _column(self, name: str) -> pa.Array:
         cells = self._cells[self._find(name)]
-        if (missing := cells.isin(_MISSING).to_numpy(bool)).any():
-            row = int(missing.argmax())
-            cause = f"{cells.iloc[row]!r} marks a missing value" if cells.iloc[row] else "the cell is empty"
-            raise self.error(row, name, cause)
+        if (missing := np.asarray(pc.is_in(cells, pa.array(_MISSING, cells.type)))).any():
+            cell = cells[row := int(missing.argmax())].as_py()
+            raise self.error(row, name, f"{cell!r} marks a missing value" if cell else "the cell is empty")
         return cells
 
     @cached_property
     def _proven_marks(self) -> set[str]:
-        return {mark for mark in ".," if any(_proves(cells, mark) for _, cells in self._cells.items())}
+        return {mark for mark in ".," if any(_proves(cells, mark) for cells in self._cells)}
 
-    def _infer_decimal(self, name: str, cells: Any) -> str:
+    def _infer_decimal(self, name: str, cells: pa.Array) -> str:
         for mark in ".,":
             if _proves(cells, mark):
                 return mark
         if not (doubtful := _matching(cells, _DOUBTFUL, ".,")).any():
             return "."
         row = int(doubtful.argmax())
-        cell = cells.iloc[row]
+        cell = cells[row].as_py()
         mark = cell[-4]
         # Semicolons come from places where 1.234 is often a thousand and more.
         if (self._proven_marks or ({"."} if self._separator != ";" else set())) == {mark}:

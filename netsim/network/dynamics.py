@@ -9,14 +9,16 @@ import numpy as np
 from pydantic import Field
 
 from netsim.core import draws
+from netsim.core.arrays import Mask
 from netsim.core.errors import InputError
 from netsim.core.settings import Choice, Probability, written
 from netsim.core.spread import Of, Spread, address
 from netsim.core.units import Distance, Time, Velocity
-from netsim.network.graph import Mask, Network
+from netsim.network.graph import Network
+from netsim.network.layout import MAX_NODES
 from netsim.network.mobility import Points, Walk
 from netsim.network.steps import Duration, Pace, Period, remembered
-from netsim.network.topology import MAX_NODES, Topology
+from netsim.network.topology import Topology
 from netsim.network.traces import ContactTrace
 
 Pair = Annotated[list[Annotated[int, Field(ge=0, le=MAX_NODES)]], Field(min_length=2, max_length=2)]

@@ -7,10 +7,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.settings import Probability, Settings
-from netsim.core.spread import Floats, Ids, Of, Spread
+from netsim.core.spread import Of, Spread
 from netsim.core.units import Time
-from netsim.network.graph import Mask, Network
+from netsim.network.graph import Network
 from netsim.network.steps import Duration
 from netsim.network.timelines import Alternating, Cyclic, Listed, Timeline, exponential
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netsim.core import draws
-from netsim.core.spread import Floats
+from netsim.core.arrays import Floats
 
 Points = NDArray[np.complex128]
 

@@ -8,12 +8,13 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.settings import Probability, Settings, written
-from netsim.core.spread import Floats, Ids, Of, Spread, edges_of
+from netsim.core.spread import Of, Spread, edges_of
 from netsim.core.units import Rate, Size, Speed, Time
 from netsim.network.dynamics import Contacts, Dynamics, Waypoint
 from netsim.network.faults import Faults
-from netsim.network.graph import Mask, Network
+from netsim.network.graph import Network
 from netsim.network.outages import outages_of
 from netsim.network.radio import PathLoss, Radio, Receivers
 from netsim.network.radio_trace import Measured

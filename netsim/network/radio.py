@@ -11,11 +11,12 @@ import numpy as np
 from pydantic import Field
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.settings import Choice, written
-from netsim.core.spread import Floats, Ids, address
+from netsim.core.spread import address
 from netsim.core.units import Coordinate, Decibels, Distance, Power
 from netsim.network.dynamics import Dynamics, Waypoint
-from netsim.network.graph import Mask, Network
+from netsim.network.graph import Network
 from netsim.network.mobility import Points, scatter
 from netsim.network.steps import Pace, look_up, remembered
 from netsim.network.topology import Topology

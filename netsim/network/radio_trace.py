@@ -6,10 +6,10 @@ import numpy as np
 from pydantic import Field
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.errors import InputError
-from netsim.core.spread import Floats, Ids
 from netsim.network.dynamics import Dynamics
-from netsim.network.graph import Mask, Network
+from netsim.network.graph import Network
 from netsim.network.radio import Radio, Reading, Signals, power_gains
 from netsim.network.steps import Duration, Period
 from netsim.network.topology import Topology

@@ -2,10 +2,8 @@
 
 import csv
 import gc
-import gzip
 import re
 import unicodedata
-import zlib
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -13,8 +11,7 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from netsim.core.errors import InputError
-from netsim.core.tables import MAX_BYTES
+from netsim.core.content import blaming
 from netsim.core.units import Unit
 
 Row = tuple[int, list[str]]  # a line's number and cells
@@ -32,16 +29,9 @@ def unit_of(dimension: Unit) -> AfterValidator:
 
 def read_once[T](reader: Callable[[Any], T], source: Any, path: Path) -> T:
     """`reader(source)`, which runs again only if the file has changed."""
-    try:
+    with blaming(path):
         status = path.stat()
         return _cached(reader, source, (status.st_mtime_ns, status.st_ctime_ns, status.st_size))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 @lru_cache(maxsize=64)
@@ -52,14 +42,6 @@ def _cached(reader: Callable[[Any], Any], source: object, version: object) -> An
         return reader(source)
     finally:
         (gc.enable if collecting else gc.disable)()
-
-
-def content_of(path: Path) -> bytes:
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise ValueError(f"the file is over the limit of {MAX_BYTES // 10**6} MB")
-    return content
 
 
 def rows_of(text: str) -> list[Row]:

@@ -1,9 +1,6 @@
 """Who can talk to whom: the `[topology]` table."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from numbers import Real
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import networkx as nx
@@ -11,14 +8,8 @@ import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from netsim.core import draws
-from netsim.core.settings import Choice, Count, Probability, unknown
-from netsim.core.units import RATE, TIME
-
-MAX_NODES = 1_000_000
-MAX_LINKS = 20_000_000
-EDGE_UNITS = {"latency": TIME, "bandwidth": RATE}
-
-Edge = tuple[Any, Any, dict[str, Any]]
+from netsim.core.settings import Choice, Count, Probability
+from netsim.network.layout import MAX_LINKS, MAX_NODES, Edge, Layout, read_edges, table_of, write_edges
 
 
 class Topology(Choice, family="topology", default="complete"):
@@ -48,7 +39,7 @@ class Topology(Choice, family="topology", default="complete"):
         if isinstance(table, nx.Graph):
             table = {"edges": table}
         if isinstance(table, dict) and isinstance(graph := table.get("edges"), nx.Graph):
-            table = _table_of(graph) | {key: value for key, value in table.items() if key != "edges"}
+            table = table_of(graph) | {key: value for key, value in table.items() if key != "edges"}
         return super()._choose(table)
 
 
@@ -94,11 +85,12 @@ class ErdosRenyi(Generated):
         return self.p * self.nodes * (self.nodes - 1)
 
     def graph(self, key: int) -> nx.Graph:
+        p = self.p if 1 - self.p < 1 else 0  # networkx divides by log(1 - p)
         # The undirected generator visits nodes in order, so more nodes leave the earlier edges as they were.
-        upward = nx.fast_gnp_random_graph(self.nodes, self.p, seed=draws.fold(key, 0))
+        upward = nx.fast_gnp_random_graph(self.nodes, p, seed=draws.fold(key, 0))
         if not self.directed:
             return upward
-        downward = nx.fast_gnp_random_graph(self.nodes, self.p, seed=draws.fold(key, 1))
+        downward = nx.fast_gnp_random_graph(self.nodes, p, seed=draws.fold(key, 1))
         graph = nx.empty_graph(self.nodes, nx.DiGraph)
         graph.add_edges_from(sorted(edge) for edge in upward.edges)
         graph.add_edges_from(sorted(edge, reverse=True) for edge in downward.edges)
@@ -241,112 +233,11 @@ class RandomGeometric(Generated):
         return nx.random_geometric_graph(self.nodes, self.radius, pos=dict(enumerate(map(tuple, points))))
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A given graph as plain lists: each node's attributes, and distinct edges between node numbers."""
-
-    nodes: list[dict[str, Any]]
-    edges: list[Edge]
-    directed: bool
-
-    @classmethod
-    def of(cls, nodes: Mapping[Any, dict[str, Any]], edges: Iterable[Edge], directed: bool) -> Self:
-        """Numbers the nodes, drops self-loops, and merges parallel edges into the best that they offer."""
-        names = list(nodes)
-        if all(str(name).removeprefix("-").isdecimal() for name in names):
-            names.sort(key=int)
-        numbers = {name: number for number, name in enumerate(names)}
-        merged: dict[tuple[int, int], dict[str, float]] = {}
-        for source, target, values in edges:
-            u, v = numbers[source], numbers[target]
-            pair = (u, v) if directed or u < v else (v, u)
-            if earlier := merged.get(pair):
-                values = earlier | values
-                for name, value in earlier.items():
-                    values[name] = (min if name == "latency" else max)(value, values[name])
-            if u != v:
-                merged[pair] = values
-        layout = cls([nodes[name] for name in names], [(u, v, values) for (u, v), values in merged.items()], directed)
-        if not names:
-            raise ValueError("the graph has no nodes")
-        if len(names) > MAX_NODES or layout.links() > MAX_LINKS:
-            raise ValueError(f"the graph exceeds the limit of {MAX_NODES:,} nodes and {MAX_LINKS:,} links")
-        return layout
-
-    def links(self) -> int:
-        return len(self.edges) * (1 if self.directed else 2)
-
-    def graph(self) -> nx.Graph:
-        graph = nx.DiGraph() if self.directed else nx.Graph()
-        graph.add_nodes_from(enumerate(self.nodes))
-        graph.add_edges_from(self.edges)
-        return graph
-
-
-def _read_edges(written: object) -> list[Edge]:
-    if not isinstance(written, list | tuple):
-        raise ValueError('expected a list such as [[0, 1], [1, 2, { latency = "5 ms" }]]')
-    edges: list[Edge] = []
-    for edge in written:
-        match edge:
-            case [int(u), int(v)] if 0 <= u < MAX_NODES and 0 <= v < MAX_NODES:
-                edges.append((u, v, {}))
-            case [int(u), int(v), dict(values)] if 0 <= u < MAX_NODES and 0 <= v < MAX_NODES:
-                edges.append((u, v, _quantities(u, v, values)))
-            case _:
-                raise ValueError(
-                    f'{edge!r} is not an edge; write [0, 1] or [0, 1, {{ latency = "5 ms" }}], '
-                    f"with node numbers from 0 to {MAX_NODES - 1}"
-                )
-    return edges
-
-
-def _quantities(u: object, v: object, values: dict[str, Any]) -> dict[str, float]:
-    try:
-        return {name: EDGE_UNITS[name].parse(value) for name, value in values.items()}
-    except (KeyError, ValueError) as error:
-        cause = unknown("key", error.args[0], EDGE_UNITS) if isinstance(error, KeyError) else error
-        raise ValueError(f"edge [{u!r}, {v!r}]: {cause}") from None
-
-
-def _write_edges(edges: list[Edge]) -> list[list[Any]]:
-    return [
-        [u, v, {name: EDGE_UNITS[name].format(value) for name, value in values.items()}] if values else [u, v]
-        for u, v, values in edges
-    ]
-
-
-def _table_of(graph: nx.Graph) -> dict[str, Any]:
-    """The `graph` table for a networkx graph, whose bare numbers are seconds and bytes a second."""
-
-    def spelled(name: str, value: object) -> object:
-        return EDGE_UNITS[name].format(float(value)) if isinstance(value, Real) else value
-
-    edges = (
-        (u, v, _quantities(u, v, {name: spelled(name, data[name]) for name in EDGE_UNITS if name in data}))
-        for u, v, data in graph.edges(data=True)
-    )
-    nodes = {name: {"label": name} | data for name, data in graph.nodes(data=True)}
-    layout = Layout.of(nodes, edges, graph.is_directed())
-    labels = [str(node["label"]) for node in layout.nodes]
-    placed = all(np.shape(node.get("pos", ())) == (2,) for node in layout.nodes)
-    return {
-        "kind": "graph",
-        "nodes": len(nodes),
-        "edges": _write_edges(layout.edges),
-        "directed": layout.directed,
-        "labels": [] if labels == [str(number) for number in range(len(nodes))] else labels,
-        "positions": [[float(x) for x in node["pos"]] for node in layout.nodes] if placed else [],
-    }
-
-
 class Written(Topology):
     """A list of edges, or a networkx graph given from Python."""
 
     kind: Literal["graph"] = "graph"
-    edges: Annotated[
-        list[Edge], PlainValidator(_read_edges, json_schema_input_type=list), PlainSerializer(_write_edges)
-    ]
+    edges: Annotated[list[Edge], PlainValidator(read_edges, json_schema_input_type=list), PlainSerializer(write_edges)]
     """Pairs of node numbers from 0, as in [[0, 1], [1, 2, { latency = "5 ms", bandwidth = "1 Mbit/s" }]]."""
     nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] | None = None
     """The number of nodes, needed only if some have no edge."""

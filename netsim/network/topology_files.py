@@ -12,16 +12,17 @@ from typing import Annotated, Any, Literal
 
 import networkx as nx
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
+from netsim.core.arrays import Floats
+from netsim.core.content import content_of
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath, unknown
 from netsim.core.tables import HEADER_LINES, DecimalMark, read_table
 from netsim.core.units import RATE, TIME
+from netsim.network.layout import EDGE_UNITS, MAX_LINKS, Edge, Layout
 from netsim.network.reading import (
     Row,
-    content_of,
     folded,
     number_in,
     read_once,
@@ -30,7 +31,7 @@ from netsim.network.reading import (
     rows_of,
     unit_of,
 )
-from netsim.network.topology import EDGE_UNITS, MAX_LINKS, Edge, Layout, Topology
+from netsim.network.topology import Topology
 
 EARTH_RADIUS = 6_371_000.0  # metres
 FIBRE_SPEED = 2e8  # metres a second
@@ -246,7 +247,7 @@ def _is_name(cell: str) -> bool:
     return cell.lower() not in _UNMEASURED and number_in(re.sub(r",|(?<=\d) ?m?s$", "", cell)) is None
 
 
-def _read_matrix(path: Path) -> tuple[list[str], NDArray[np.float64]]:
+def _read_matrix(path: Path) -> tuple[list[str], Floats]:
     """The names and the entries, with NaN where there is none."""
     rows = rows_of(content_of(path).decode("utf-8-sig"))
     refuse_title(rows)
@@ -315,7 +316,7 @@ class Matrix(Topology):
         edges = list(zip(u.tolist(), v.tolist(), values, strict=True))
         return Layout([{"label": name} for name in names], edges, directed).graph()
 
-    def _latencies(self) -> tuple[list[str], NDArray[np.float64]]:
+    def _latencies(self) -> tuple[list[str], Floats]:
         names, matrix = read_once(_read_matrix, self.path, self.path)
         if self.nodes and self.nodes > len(names):
             raise InputError(f"{self.path} has {len(names)} nodes, fewer than `nodes` = {self.nodes}")

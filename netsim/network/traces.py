@@ -11,13 +11,15 @@ import networkx as nx
 import numpy as np
 lazy import pandas as pd
 
+from netsim.core.arrays import Floats, Ids
+from netsim.core.content import content_of
 from netsim.core.settings import InputPath, written
-from netsim.core.spread import Floats, Ids
 from netsim.core.tables import HEADER_LINES, DecimalMark, Table, read_table
 from netsim.core.units import TIME
-from netsim.network.reading import content_of, number_in, read_once, refuse_lookalikes, refuse_title, rows_of, unit_of
+from netsim.network.layout import Layout
+from netsim.network.reading import number_in, read_once, refuse_lookalikes, refuse_title, rows_of, unit_of
 from netsim.network.steps import Duration
-from netsim.network.topology import Layout, Topology
+from netsim.network.topology import Topology
 
 MAX_CHANNELS = 256
 MAX_SPAN = 1e9  # seconds
@@ -67,10 +69,8 @@ def _require(valid: Any, refuse: Refuse, column: str, cause: str) -> None:
 
 def _dates(cells: Any) -> Floats:
     """Seconds from 1970, or NaN. A date with no offset is in UTC."""
-    cells = pd.Series(cells, dtype="string")
+    cells = pd.Series(cells, dtype=str)
     cells = cells.where(cells.str.match(r"\d{4}-\d\d-\d\d"))  # pandas would take "now", and a number as a year
-    # pandas 2 gives a date with no offset that of the date before it.
-    cells = cells.str.replace(r"(\d[T ][\d:.]+)$", r"\1Z", regex=True).str.replace(r"^(.{10})$", r"\1T00Z", regex=True)
     dates = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
     return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(float)
 

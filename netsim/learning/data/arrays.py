@@ -10,10 +10,11 @@ import numpy as np
 from pydantic import PlainValidator
 lazy import pandas as pd
 
+from netsim.core.arrays import Array
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath
 from netsim.learning.data.dataset import Dataset
-from netsim.learning.data.pool import MAX_VALUES, Array, Loaded
+from netsim.learning.data.pool import MAX_VALUES, Loaded
 
 MAX_BYTES = 4 * MAX_VALUES
 

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
+from netsim.core.arrays import Ids
 from netsim.core.settings import Choice
 from netsim.core.tensor import Tensor
 
-Rows = NDArray[np.int64]
+Rows = Ids
 
 
 class Data(Choice, family="data", default="digits"):

@@ -8,12 +8,13 @@ import numpy as np
 from pydantic import Field, model_validator
 lazy import torch
 
+from netsim.core.arrays import Array
 from netsim.core.draws import generator, root
 from netsim.core.errors import InputError
 from netsim.core.settings import Count
 from netsim.learning.data import partition
 from netsim.learning.data.base import Data, Federation, Rows
-from netsim.learning.data.pool import Array, Loaded, Pool
+from netsim.learning.data.pool import Loaded, Pool
 
 Partition = Literal["iid", "dirichlet", "shards", "column"]
 

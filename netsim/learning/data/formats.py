@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from netsim.learning.data.pool import Array
+from netsim.core.arrays import Array
 
 _CIFAR_IMAGE = (3, 32, 32)
 

@@ -1,13 +1,11 @@
 """The standard image sets: where their files are, and how they get there."""
 
-import gzip
 import io
 import os
 import sys
 import tarfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from http.client import HTTPException
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,11 +15,13 @@ from typing import ClassVar, Literal
 import numpy as np
 lazy from torchvision import datasets
 
+from netsim.core.arrays import Array
+from netsim.core.content import blaming, content_of
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath
 from netsim.learning.data.dataset import Dataset
 from netsim.learning.data.formats import read_cifar_binary, read_cifar_python, read_idx
-from netsim.learning.data.pool import MAX_VALUES, Array, Loaded
+from netsim.learning.data.pool import Loaded
 
 
 class Digits(Dataset):
@@ -102,8 +102,8 @@ class Mnist(Distributed):
     def load(self) -> Loaded:
         arrays = []
         for file, dimensions in zip(self.files(), (3, 1, 3, 1), strict=True):
-            with _content(file) as content:
-                arrays.append(read_idx(content, dimensions))
+            with blaming(file):
+                arrays.append(read_idx(content_of(file), dimensions))
         return Loaded(arrays[0], arrays[1], arrays[2], arrays[3], classes=10)
 
 
@@ -131,7 +131,8 @@ class Cifar10(Distributed):
     def load(self) -> Loaded:
         batches: dict[str, tuple[Array, Array]] = {}
         for file in self.files():
-            with _content(file) as content:
+            with blaming(file):
+                content = content_of(file)
                 for name, member in _members(content) if ".tar" in file.name else [(file.name, content)]:
                     read = read_cifar_binary if ".bin" in name else read_cifar_python
                     batches[name.split(".")[0]] = read(member)
@@ -146,22 +147,12 @@ def _spellings(folder: Path, name: str) -> list[Path]:
     return [folder / (stem + suffix) for stem in (name, name.replace("-idx", ".idx")) for suffix in ("", ".gz")]
 
 
-@contextmanager
-def _content(file: Path) -> Iterator[bytes]:
-    """A file's unpacked bytes. A fault in reading or in using them names the file."""
-    try:
-        with (gzip.open if file.suffix == ".gz" else open)(file, "rb") as stream:
-            content = stream.read(MAX_VALUES + 1)
-        if len(content) > MAX_VALUES:
-            raise ValueError(f"over the limit of {MAX_VALUES:,} bytes")
-        yield content
-    except (OSError, EOFError, ValueError, zlib.error, tarfile.TarError) as error:
-        raise InputError(f"cannot read {file}: {error}") from None
-
-
 def _members(content: bytes) -> Iterator[tuple[str, bytes]]:
-    with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
-        for member in archive:
-            name = Path(member.name).name
-            if member.isfile() and name.removesuffix(".bin") in _BATCHES:
-                yield name, content[member.offset_data : member.offset_data + member.size]
+    try:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+            for member in archive:
+                name = Path(member.name).name
+                if member.isfile() and name.removesuffix(".bin") in _BATCHES:
+                    yield name, content[member.offset_data : member.offset_data + member.size]
+    except tarfile.TarError as error:
+        raise ValueError(f"a damaged archive ({error})") from None

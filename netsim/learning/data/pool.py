@@ -1,19 +1,17 @@
 """A data set's rows in one checked form, whichever kind they came from."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 lazy import torch
 
+from netsim.core.arrays import Array
 from netsim.core.tensor import Device, Tensor
 from netsim.learning.data.base import Rows, Samples
 
 MAX_VALUES = 10**9
 MAX_CLASSES = 10_000
-
-Array = NDArray[Any]
 
 
 class Loaded(NamedTuple):
@@ -114,7 +112,7 @@ def _column(name: str, parts: dict[str, Array], rows: int) -> Array:
     if column.dtype.kind == "f" and not (finite := np.isfinite(column)).all():
         raise ValueError(f"{name}[{finite.argmin()}] is {column[finite.argmin()]}")
     if column.dtype.kind == "S":
-        return np.char.decode(column, "utf-8")
+        return np.strings.decode(column, "utf-8")
     return column if column.dtype.kind in "biuf" else column.astype(str)
 
 

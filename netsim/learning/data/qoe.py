@@ -4,9 +4,10 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from netsim.core.arrays import Array
 from netsim.core.draws import generator, root
 from netsim.learning.data.dataset import Dataset, Partition
-from netsim.learning.data.pool import Array, Loaded
+from netsim.learning.data.pool import Loaded
 
 # The paper's Table 2, by group: rows, the share of good ratings, and the mean, deviation, minimum and maximum of
 # downlink bandwidth (kbit/s), surfing time (s) and prompt time (s).

@@ -4,13 +4,11 @@ from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from netsim.core.arrays import Vectors
 from netsim.core.draws import Keys, fold, normals, root, uniform
 from netsim.learning.data.base import Data, Rows
-
-Vectors = NDArray[np.float32]
 
 _SHARPNESS = 4
 _SHARED, _OWN, _FEATURES, _LABELS = range(4)

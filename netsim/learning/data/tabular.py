@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from netsim.core.arrays import Array
 from netsim.core.errors import InputError
 from netsim.core.settings import InputPath
 from netsim.core.tables import DecimalMark, Table, read_table
 from netsim.learning.data.dataset import Dataset
-from netsim.learning.data.pool import Array, Loaded
+from netsim.learning.data.pool import Loaded
 
 _LIST_FEATURES = " (to leave a column out, list the others in `features`)"
 
