@@ -150,6 +150,18 @@ def test_a_wrong_setting_is_not_blamed_on_the_file(write, setting):
         scenario.experiment("plain", next(iter(scenario.grid)))
 
 
+def test_none_removes_an_axis_of_the_sweep(write):
+    path = write(FILE + "[sweep]\nseed = [1, 2]\nlink.loss = [0, 0.1, 0.2]")
+    assert [point.values for point in netsim.load(path, ["sweep.link.loss=none"]).grid] == [{"seed": 1}, {"seed": 2}]
+
+
+def test_a_frozendict_is_a_table():
+    table = frozendict(link=frozendict(latency="2 s"), sweep=frozendict(seed=(1, 2)))
+    scenario = netsim.load(table, frozendict(topology=frozendict(nodes=3)))
+    assert (scenario.arms["default"].topology.size, len(scenario.grid)) == (3, 2)
+    assert writing.settings(scenario.arms["default"])["link"]["latency"] == "2 s"
+
+
 def test_a_swept_list_needs_no_quotes():
     settings = ["sweep.link.latency=[5ms, 0, '1 s',]", "report.metrics=[auc]", "name=[a,b]", 'sweep.x=["a,b"]']
     assert list(parse_settings(settings).values()) == [["5ms", 0, "1 s"], ["auc"], "[a,b]", ["a,b"]]

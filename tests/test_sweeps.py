@@ -329,6 +329,21 @@ class Fatal(netsim.Rule):
     assert (tmp_path / "died").exists()
 
 
+def test_a_row_of_a_table_leads_to_its_point(tmp_path, capsys):
+    results = sweep(SMALL, {"protocol.lr": [0.03, 0.1]}, tmp_path, set={"protocol.lr": 1}, progress=True)
+    assert "--set protocol.lr has no effect" in capsys.readouterr().err
+    row = results.table("metrics", ["protocol.lr", "loss"]).iloc[-1]
+    assert results.settings(point=row["point"])["protocol"]["lr"] == row["protocol.lr"] == 0.1
+    np.testing.assert_equal(results.weights(point=row["point"]), results.weights(point=1))
+    for call, message in [
+        (lambda: results.weights(point=2), "no point 2 among its 2"),
+        (lambda: results.table("metrics", ["acuracy"]), "did you mean 'accuracy'"),
+        (lambda: results.table("rounds", filters=[("round", "==", "last")]), "cannot read .*rounds.parquet"),
+    ]:
+        with pytest.raises(netsim.InputError, match=message):
+            call()
+
+
 def test_a_cluster_without_workers_and_one_that_ends_are_reported(tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
     with distributed.LocalCluster(n_workers=0, **LOOPBACK) as cluster, ThreadPoolExecutor(1) as thread:

@@ -43,10 +43,10 @@ def _value(text: str) -> Any:
 
 
 def check_depth(value: Any, where: str, depth: int = 0) -> None:
-    if isinstance(value, dict | list):
+    if isinstance(value, dict | frozendict | list):
         if depth == MAX_DEPTH:
             raise InputError(f"{where}: tables and lists are nested over the limit of {MAX_DEPTH} deep")
-        for part in value.values() if isinstance(value, dict) else value:
+        for part in value if isinstance(value, list) else value.values():
             check_depth(part, where, depth + 1)
 
 
@@ -78,7 +78,7 @@ def merged(base: Table, changes: Table, replace: bool = False) -> Table:
     result = dict(base)
     for key, change in changes.items():
         old, family = base.get(key), Choice.families.get("trust_rule" if key == "rule" else key)
-        if family and isinstance(old, dict | str) and not (_unset(old) or _unset(change)):
+        if family and isinstance(old, dict | str) and not (unset(old) or unset(change)):
             old, change = ({"kind": each} if isinstance(each, str) else each for each in (old, change))
         if isinstance(old, dict) and isinstance(change, dict):
             if "kind" in change and str(change["kind"]).lower() != str(old.get("kind")).lower():
@@ -105,11 +105,11 @@ def _shared(table: Table, family: type[Choice] | None, kind: Any) -> Table:
 
 def pruned(table: Table) -> Table:
     """Without the keys and tables that are set to "none", which so return to their defaults."""
-    kept = {key: part for key, part in table.items() if not _unset(part) or (part and key in _MEANS_NONE)}
+    kept = {key: part for key, part in table.items() if not unset(part) or (part and key in _MEANS_NONE)}
     return {key: pruned(part) if isinstance(part, dict) else part for key, part in kept.items()}
 
 
-def _unset(value: Any) -> bool:
+def unset(value: Any) -> bool:
     value = value.get("kind", "") if isinstance(value, dict) else value
     return value is None or (isinstance(value, str) and value == "none")
 

@@ -22,7 +22,7 @@ class Progress:
         self._shown, self._by_round = shown, by_round
         self._bar: Any = None
         self._units = self._units_done = self._work_done = 0
-        self._printed = 0.0
+        self._printed, self._told = 0.0, set[str]()
         self._folder: Path | None = None
 
     def __enter__(self) -> Self:
@@ -68,6 +68,11 @@ class Progress:
     def tell(self, line: str) -> None:
         if self._shown:
             print(printable(line), file=sys.stderr, flush=True)
+
+    def tell_once(self, line: str) -> None:
+        if line not in self._told:
+            self._told.add(line)
+            self.tell(line)
 
     def _update(self, text: str, work: int) -> None:
         self._bar.update(self._task, description=printable(text), completed=self._work_done + work)

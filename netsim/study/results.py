@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 lazy import pandas as pd
+lazy import pyarrow.parquet as pq
 lazy from safetensors.numpy import load_file
 
 from netsim.core.errors import InputError
@@ -91,9 +92,13 @@ class Results:
         if not path.exists():
             return pd.DataFrame(columns=[*self.keys, *index])
         try:
-            frame = pd.read_parquet(path, columns=columns and list(dict.fromkeys(index + columns)), filters=filters)
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read {path}: {error}") from None
+            stored = pq.read_schema(path).names
+            if absent := [column for column in columns or () if column not in stored + self.keys]:
+                raise InputError(f"{name}: {unknown('column', absent[0], stored + self.keys)}")
+            wanted = columns and [column for column in dict.fromkeys(index + columns) if column in stored]
+            frame = pd.read_parquet(path, columns=wanted, filters=filters)
+        except (OSError, ValueError, NotImplementedError) as error:  # the last for a filter of the wrong type
+            raise InputError(f"cannot read {path}: {str(error).partition('\n')[0]}") from None
         if not swept:
             return frame
         # A swept key such as `rounds` is also a metric, which then gives way.
@@ -112,24 +117,24 @@ class Results:
                 rows.append(row)
         return pd.DataFrame(rows)
 
-    def settings(self, arm: str | None = None, point: int = 0) -> dict[str, Any]:
-        """An arm's resolved settings. `point` is a place in `points`."""
-        return dict(self._stored(arm, point)[0]["settings"])
+    def settings(self, arm: str | None = None, point: int | str = 0) -> dict[str, Any]:
+        """An arm's resolved settings. `point` is a place in `points`, or a value of the column `point`."""
+        return dict(json.loads(self._settings[self._case(arm, point)][1]))
 
-    def weights(self, arm: str | None = None, repetition: int = 0, point: int = 0) -> dict[str, np.ndarray]:
+    def weights(self, arm: str | None = None, repetition: int = 0, point: int | str = 0) -> dict[str, np.ndarray]:
         """The final weights, by their names in the model's `state_dict`."""
-        stored, arm = self._stored(arm, point)
+        point, arm = self._case(arm, point)
         if (path := self.folder / "weights" / names.slug(arm) / f"{repetition:d}.safetensors").exists():
             return load_file(path)
         parts = (self.folder.parents[1] if self.folder.parent.name == "earlier" else self.folder) / names.PARTS
-        for path in sorted(parts.glob(f"{names.slug(stored['identity'])}-*.safetensors")):
+        for path in sorted(parts.glob(f"{names.slug(self._settings[point, arm][0])}-*.safetensors")):
             if weights := stored_weights(path, repetition):
                 return weights
         raise InputError(f"{self.folder} has no weights for repetition {repetition} of arm {arm!r}")
 
-    def trace(self, arm: str | None = None, point: int = 0) -> Path | None:
+    def trace(self, arm: str | None = None, point: int | str = 0) -> Path | None:
         """The Chrome trace of an arm's first repetition, if `--trace` wrote one."""
-        path = trace_path(self.folder, self.points[point]["point"], self._arm(arm, point))
+        path = trace_path(self.folder, *self._case(arm, point))
         return path if path.exists() else None
 
     def report(self) -> Path:
@@ -149,19 +154,23 @@ class Results:
         except ValueError as error:
             raise InputError(f"{self.folder / names.SCENARIO} is damaged: {error}") from None
 
-    def _arm(self, arm: str | None, point: int) -> str:
-        arms = self.points[point]["arms"]
-        if (arm := next(iter(arms), "default") if arm is None else arm) not in arms:
-            raise InputError(unknown("arm", arm, arms))
-        return arm
+    def _case(self, arm: str | None, point: int | str) -> tuple[str, str]:
+        """The names of the point and the arm."""
+        try:
+            found = self._named[point] if isinstance(point, str) else self.points[point]
+        except LookupError:
+            raise InputError(f"{self.folder} has no point {point!r} among its {len(self.points):,}") from None
+        if (arm := next(iter(found["arms"]), "default") if arm is None else arm) not in found["arms"]:
+            raise InputError(found.get("error") or unknown("arm", arm, found["arms"]))
+        return found["point"], arm
 
-    def _stored(self, arm: str | None, point: int) -> tuple[dict[str, Any], str]:
-        arm = self._arm(arm, point)
-        identity, settings = self._settings[self.points[point]["point"], arm]
-        return {"identity": identity, "settings": json.loads(settings)}, arm
+    @cached_property
+    def _named(self) -> dict[str, dict[str, Any]]:
+        return {point["point"]: point for point in self.points}
 
     @cached_property
     def _settings(self) -> dict[tuple[str, str], tuple[str, str]]:
+        """The identity and the settings, by point and arm."""
         rows = self.table("settings").to_dict("records")
         return {(row.get("point", ""), row["arm"]): (row["identity"], row["settings"]) for row in rows}
 

@@ -141,6 +141,9 @@ class _Job:
         return results
 
     def _compute(self, compute: Compute, width: int, plan: Plan, store: Store, shares_disk: bool) -> None:
+        for key in sorted(self._scenario.source.changed):
+            if all(key in point.changes for point, _ in plan.points):
+                self._progress.tell(f"warning: --set {key} has no effect, since [sweep] sets it at every point")
         missing = list(plan.missing(store, width))
         self._progress.start([len(span) * case.rounds for _, case, span in missing], store.folder.parent)
         needed = ((point, case, span) for point, case, span in missing if case.identity not in self._failures)
@@ -206,5 +209,5 @@ class _Job:
     def _trace(self, path: Path, point: Point, arm: str, device: str) -> None:
         events = trace(self._scenario.experiment(arm, point), choose_device(device))
         if not events.complete:
-            self._progress.tell(f"the trace of arm {arm!r} holds only the start of its first repetition")
+            self._progress.tell_once(f"the trace of arm {arm!r} holds only the start of its first repetition")
         files.write(path, json.dumps(chrome_trace(events)))

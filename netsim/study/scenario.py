@@ -15,7 +15,7 @@ from netsim.core.errors import InputError
 from netsim.core.settings import Choice, InputPath, Settings, table_in, unknown, written
 from netsim.kernel.experiment import Experiment
 from netsim.study.grid import Grid, Point
-from netsim.study.overrides import Table, check_depth, flat, merged, nested, parse_settings, pruned
+from netsim.study.overrides import Table, check_depth, flat, merged, nested, parse_settings, pruned, unset
 from netsim.study.plugins import Plugin
 from netsim.study.report.settings import Report
 from netsim.study.source import Source, explained
@@ -120,7 +120,8 @@ def load(scenario: Given, set: Changes = (), arms: Iterable[str] = (), sweep: Ta
     own, base = _divided(_plain(table), source)
     source = replace(source, changed=source.changed | dict(flat(settings)).keys())
     own_changes, changes = _divided(_plain(settings), source)
-    own_changes["sweep"] = own.get("sweep", {}) | own_changes.get("sweep", {})
+    axes = own.pop("sweep", {}) | own_changes.get("sweep", {})
+    own_changes["sweep"] = {key: entries for key, entries in axes.items() if not unset(entries)}
     try:
         study = Study.model_validate(merged(own, own_changes), context={"folder": source.folder})
     except ValidationError as error:
@@ -212,7 +213,7 @@ def _chosen(arms: dict[str, Table], names: list[str], source: Source) -> dict[st
 
 def _plain(value: Any, key: str = "") -> Any:
     """Python's own spellings as a file would have them: tuples and ranges as lists, NumPy's numbers as Python's."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | frozendict):
         return {name: _plain(part, "sweep" if key == "sweep" else name) for name, part in value.items()}
     if isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and key.startswith("sweep")):
         return [_plain(part) for part in value]
