@@ -12,10 +12,7 @@ from pydantic import (
     ModelWrapValidatorHandler,
     PlainSerializer,
     PlainValidator,
-    SerializationInfo,
-    SerializerFunctionWrapHandler,
     ValidationInfo,
-    model_serializer,
     model_validator,
 )
 
@@ -49,6 +46,7 @@ class Settings(BaseModel):
         validate_default=True,
         use_attribute_docstrings=True,
         defer_build=True,
+        polymorphic_serialization=True,  # writes the keys of the chosen kind, and not only those of its family
     )
 
     @model_validator(mode="wrap")
@@ -109,12 +107,6 @@ class Choice(Settings):
         kind = str(table.get("kind", cls.default_kind)).strip()
         kind = kind.lower() if kind.lower() in cls.kinds else kind
         return cls.named(kind), table | {"kind": kind}
-
-    @model_serializer(mode="wrap")
-    def _write(self, handler: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
-        """Writes the keys of the chosen class, where pydantic would write only those of the family."""
-        own = info.context is type(self)
-        return handler(self) if own else self.model_dump(mode=info.mode, context=type(self))
 
 
 def table_in(annotation: Any) -> type[Settings] | None:

@@ -144,5 +144,5 @@ def _keep_earlier(folder: Path, summary: dict[str, Any]) -> None:
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     for path in (folder / names.SUMMARY, folder / names.SCENARIO, *folder.glob("*.parquet")):
-        shutil.copyfile(path, scratch / path.name)
+        path.copy_into(scratch)
     scratch.rename(earlier / str(1 + max((int(path.name) for path in earlier.glob("[0-9]*")), default=0)))
