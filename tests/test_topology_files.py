@@ -225,3 +225,11 @@ def test_planetlab(shared_data):
 def test_a_matrix_is_not_taken_for_an_edge_list(load):
     with pytest.raises(InputError, match='kind = "matrix"'):
         load("rtt.tsv", "0\t1.5\t2.5\t1\t2\t3\t4\t5\n" * 8, latency_unit="ms", bandwidth_from="none")
+
+
+@pytest.mark.parametrize("text", ["source,target\n2,1.0\n1,0.0\n", "2.0 1.0\n1.0 0.0\n"])
+def test_a_whole_number_written_as_a_float_names_the_same_node(tmp_path, text):
+    (path := tmp_path / "e.csv").write_text(text)
+    graph = Topology.model_validate({"kind": "file", "path": str(path)}).graph(0)
+    assert dict(graph.nodes(data="label")) == {0: "0", 1: "1", 2: "2"}
+    assert sorted(graph.edges) == [(0, 1), (1, 2)]

@@ -76,6 +76,12 @@ def refuse_title(rows: list[Row]) -> None:
         raise ValueError(f"line {rows[0][0]}, {first[0][:60]!r}, looks like a title; start it with #")
 
 
+def node_name(cell: str) -> str:
+    """pandas and NumPy write node 12 as 12.0 in a column of floats."""
+    whole, _, fraction = cell.partition(".")
+    return whole if whole.isdecimal() and not fraction.strip("0") else cell
+
+
 def refuse_lookalikes(names: Iterable[str]) -> None:
     spellings: dict[str, str] = {}
     for name in names:

@@ -24,6 +24,7 @@ from netsim.network.layout import EDGE_UNITS, MAX_LINKS, Edge, Layout
 from netsim.network.reading import (
     Row,
     folded,
+    node_name,
     number_in,
     read_once,
     refuse_lookalikes,
@@ -230,10 +231,11 @@ class File(Topology):
                     columns[name] = (table.numbers(name) if bare else table.text(name)).tolist()
             records = zip(*map(table.text, ends), *columns.values(), strict=True)
             edges = [(u, v, dict(zip(columns, values, strict=True))) for u, v, *values in records]
+        edges = [(node_name(u), node_name(v), values) for u, v, values in edges]
         nodes: dict[Any, dict[str, Any]] = {name: {} for edge in edges for name in edge[:2]}
         named = [u for u, v, _ in edges if not (u + v).replace("-", "").isdecimal()]
         if not ends and 0 < len(named) <= min(3, len(edges) / 2):  # a title, a header or totals would become nodes
-            number = next(number for number, cells in rows if named[0] in cells)
+            number = next(number for number, cells in rows if named[0] in map(node_name, cells))
             fix = "name a header's columns source and target, or start the line with #"
             raise ValueError(f"line {number} has names where the others have node numbers; {fix}")
         refuse_lookalikes(nodes)

@@ -17,7 +17,7 @@ from netsim.core.settings import InputPath, written
 from netsim.core.tables import HEADER_LINES, DecimalMark, Table, read_table
 from netsim.core.units import TIME
 from netsim.network.layout import Layout
-from netsim.network.reading import number_in, read_once, refuse_lookalikes, refuse_title, rows_of, unit_of
+from netsim.network.reading import node_name, number_in, read_once, refuse_lookalikes, refuse_title, rows_of, unit_of
 from netsim.network.steps import Duration
 from netsim.network.topology import Topology
 
@@ -83,7 +83,7 @@ def _like_spreadsheet_dates(times: Floats) -> bool:
 def _number_nodes(src: Any, dst: Any, refuse: Refuse, columns: tuple[str, str]) -> tuple[list[str], Ids]:
     """The node names in numerical or else alphabetical order, and `[2, row]` places among them."""
     codes, found = pd.factorize(np.concatenate([src, dst]))
-    names = [re.sub(r"^0*(\d+)(\.0*)?$", r"\1", name) for name in found]
+    names = [re.sub(r"^0+(?=\d+$)", "", node_name(name)) for name in found]
     numeric = np.array([name.removeprefix("-").isdecimal() and len(name) < 100 for name in names])
     if 0.9 <= numeric[codes].mean() < 1:  # a stray word, which would become a node
         side, row = divmod(int(numeric[codes].argmin()), len(src))
