@@ -54,12 +54,11 @@ class _History:
         return self._stream.samples(network.seed, repetitions, nodes, start + 1, stop - start, self.shape[2])
 
 
-def optimal_losses(world: World, problem: Proximity, rounds_done: Ids | None) -> Floats:
-    """By round, the honest nodes' summed loss at the optimum, over the rounds that each of them took part in."""
+def optimal_losses(world: World, problem: Proximity, done: Ids) -> Floats:
+    """By round, the honest nodes' summed loss at the optimum, over the `done` rounds that each took part in."""
     experiment, stream, honest = world.experiment, world.experiment.data, world.honest
     assert isinstance(stream, LogisticStream)
     edges, kappa = _constraints(world, problem)
-    done = np.full(len(honest), experiment.rounds) if rounds_done is None else rounds_done
     identity = (stream, experiment.seed, world.network.repetition, experiment.rounds, problem.radius, problem.batch)
     key = blake2b(
         b"/".join([repr(identity).encode(), *(part.tobytes() for part in (honest, edges, kappa, done))])

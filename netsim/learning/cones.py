@@ -48,6 +48,8 @@ class Cones:
         return self.stiffness @ np.square(beyond.clip(0)) / 2
 
     def only(self, chosen: Mask) -> Cones:
+        if chosen.all():
+            return self
         return Cones(self.rows[chosen], self.bounds[chosen], self.duals[chosen], self.stiffness[chosen])
 
 
@@ -78,19 +80,20 @@ def descend(
     Nonlinear conjugate gradients. They carry only the changes of the slope, so float32 limits a step's accuracy and not
     that of x. SciPy's take no preconditioner, and compare values, which stop differing long before the end.
     """
-    wide = cones.spans(x)
+    wide, columns = cones.spans(x), cones.rows.T
     spans, squares = wide.astype(np.float32), np.vecdot(wide, wide)
-    slope = (gradient + cones.rows.T @ cones.forces(x)).astype(np.float32)
-    undone = np.linalg.norm(gradient + cones.rows.T @ cones.duals)  # by the last step, which this one must halve
+    slope = (gradient + columns @ cones.forces(x)).astype(np.float32)
+    undone = np.linalg.norm(gradient + columns @ cones.duals)  # by the last step, which this one must halve
     goal = np.clip(undone / 2, *np.linalg.norm(slope) * np.array([1e-4, 0.1]))
 
-    rows, pulls = cones.rows.astype(np.float32), (cones.rows.T * cones.stiffness).astype(np.float32).tocsr()
+    rows, pulls = cones.rows.astype(np.float32), _scaled(columns, cones.stiffness)
     shares = cones.shares(squares)
     # Taut edges make their models move as one, so each cluster has a step size, from what resists it as a whole.
     bends = shares + (1 + (shares > 0)) / x.shape[1]
-    resistance = hessian.curvatures @ clusters + (cones.stiffness * bends) @ abs(rows @ clusters)
+    gather = clusters.T
+    resistance = gather @ hessian.curvatures + abs(gather @ columns) @ (cones.stiffness * bends)
     sizes = np.where(np.arange(len(resistance)) < len(x), 1, 0.5) / resistance
-    gather, scatter = clusters.T.tocsr(), (clusters * sizes.astype(np.float32)).tocsr()
+    scatter = _scaled(clusters, sizes)
 
     step, direction, last_slope, last_product = np.zeros_like(slope), np.zeros_like(slope), slope, np.inf
     for _ in range(_STEPS):
@@ -112,6 +115,13 @@ def descend(
         last_slope, last_product, slope = slope, product, slope + length * bent + pulls @ moves
         step += length * direction
     return step, False
+
+
+def _scaled(matrix: sparse.sparray, factors: Floats) -> sparse.csr_array:
+    """Each column times its factor, in float32. On a small graph SciPy's own product costs more than the descent."""
+    matrix = matrix.tocsr()
+    values = (matrix.data * factors[matrix.indices]).astype(np.float32)
+    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
 
 
 def _search(

@@ -6,13 +6,13 @@ are enough. It stops on a duality gap, which bounds the error.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Protocol
 
 import numpy as np
 from scipy import sparse
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from netsim.core.arrays import Array, Floats, Ids, Mask, Vectors
 from netsim.core.errors import RunError
@@ -26,6 +26,7 @@ _TILE = 2**17  # sample values that are read at once
 _NEAR = 0.1  # how far a model may move before its Hessian is taken again
 _PREDICTED_FALL = 1e-3  # in the error, after which the samples are read to check it
 _STIFFNESS = 15.0  # of the penalty at first, in units of the loss's curvature
+_threads = cache(ThreadpoolController)  # which scans the loaded libraries
 
 
 class Samples(Protocol):
@@ -58,7 +59,7 @@ def optimum(samples: Samples, edges: Ids, kappa: Floats, radius: float) -> Float
     ends, bounds = edges[:, binding], np.concatenate([np.full(nodes, radius), kappa[binding]])
     rows = sparse.vstack([members, members[ends[0]] - members[ends[1]]], format="csr")  # each node's ball, then edges
     cones = Cones(rows, bounds, duals=np.zeros((len(bounds), dim)), stiffness=np.ones(len(bounds)))
-    with threadpool_limits(1):  # the products are small, and the result must not depend on the cores
+    with _threads().limit(limits=1):  # the products are small, and the result must not depend on the cores
         x = _solve(_Loss(samples, members), cones, clusters_of(members.shape[1], owners[ends]), radius)
     return (x * (radius / norms(x).clip(radius))[:, None])[owners]
 
