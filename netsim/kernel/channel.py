@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netsim.core import draws
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.kernel.world import Pairs, World
-from netsim.network.graph import Mask
 from netsim.network.platform import Link
 from netsim.network.uplinks import Uplinks
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from netsim.core.arrays import Floats, Mask
 from netsim.core.errors import RunError
-from netsim.core.spread import Floats
 from netsim.core.units import TIME
-from netsim.network.graph import Mask
 
 _NAMED = 8
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 lazy import torch
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 from netsim.kernel.world import World
 from netsim.learning.device import upload
 from netsim.learning.metrics import Scores, score, score_groups

@@ -11,15 +11,14 @@ import netsim.network.topology_files  # noqa: F401  (importing a kind registers 
 from netsim.byzantine.attack import Attack
 from netsim.byzantine.trust import Trust
 from netsim.core import draws
+from netsim.core.arrays import Ids, Mask
 from netsim.core.settings import Choice, Count, Probability, Settings, written
-from netsim.core.spread import Ids
 from netsim.core.units import TIME, Size, TimeLimit, Unit
 from netsim.kernel.protocol import Protocol
 from netsim.learning.compression import Compression
 from netsim.learning.data.base import Data
 from netsim.learning.data.stream import LogisticStream
 from netsim.learning.models import Model
-from netsim.network.graph import Mask
 from netsim.network.platform import Platform
 
 _JOULES = {f"{prefix}J": Decimal(10) ** (-3 * step) for step, prefix in enumerate(("", "m", "u", "n", "p"))}

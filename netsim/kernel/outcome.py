@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 lazy import torch
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 from netsim.kernel.cautions import cautions
 from netsim.kernel.recorder import Recorder
 from netsim.kernel.regret import optimal_losses

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.gathered import Gathered
-from netsim.core.spread import Floats, Ids, Spread
+from netsim.core.spread import Spread
 from netsim.core.tensor import Tensor
 from netsim.kernel.slots import Slots
 from netsim.kernel.tasks import LocalData
 from netsim.kernel.wire import Blob
 from netsim.kernel.world import World
 from netsim.learning.device import upload
-from netsim.network.graph import Mask
 lazy from netsim.kernel.batch import Batch
 
 

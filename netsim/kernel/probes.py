@@ -6,7 +6,7 @@ Probes go in slots. In each, every node sends one to each listener, and a slot l
 import numpy as np
 
 from netsim.core import draws
-from netsim.core.spread import Ids
+from netsim.core.arrays import Ids
 from netsim.kernel.channel import either, passage
 from netsim.kernel.routes import Router
 from netsim.kernel.world import Pairs, World

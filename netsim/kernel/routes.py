@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 lazy from scipy.sparse import csgraph, csr_array
 
-from netsim.core.spread import Floats, Ids
-from netsim.network.graph import Mask, Network
+from netsim.core.arrays import Floats, Ids, Mask
+from netsim.network.graph import Network
 
 _HOP = 1e-12  # among paths of equal latency, the one with the fewest hops
 _FEW_LINKS = 1000  # with no more than these, a whole tree is as quick to find as one path

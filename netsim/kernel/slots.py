@@ -8,13 +8,12 @@ import numpy as np
 
 from netsim.byzantine.attack import Scene
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.gathered import Gathered
-from netsim.core.spread import Floats, Ids
 from netsim.core.tensor import Tensor
 from netsim.kernel.tasks import LocalData
 from netsim.kernel.world import Pairs, World
 from netsim.learning.device import upload
-from netsim.network.graph import Mask
 lazy from netsim.kernel.batch import Batch
 lazy from netsim.kernel.peer import Inbox
 

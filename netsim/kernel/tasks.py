@@ -10,8 +10,8 @@ import numpy as np
 lazy import torch
 
 from netsim.core import draws
+from netsim.core.arrays import Floats, Ids
 from netsim.core.errors import InputError
-from netsim.core.spread import Floats, Ids
 from netsim.kernel.deferred import Weights
 from netsim.learning.architecture import Architecture
 from netsim.learning.data import Dataset

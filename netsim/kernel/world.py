@@ -9,7 +9,8 @@ import numpy as np
 
 from netsim.byzantine.trust import Signal
 from netsim.core import draws
-from netsim.core.spread import Ids, address
+from netsim.core.arrays import Ids
+from netsim.core.spread import address
 from netsim.kernel.experiment import Experiment
 from netsim.kernel.ledger import Ledger
 from netsim.kernel.tasks import Shards

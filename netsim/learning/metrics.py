@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 lazy import torch
 
-Floats = NDArray[np.float64]
+from netsim.core.arrays import Floats
 
 _CHUNK = 2**18  # logits scored at once, so that the sort stays in the cache
 

@@ -7,11 +7,8 @@ from typing import Any, Protocol
 
 import networkx as nx
 import numpy as np
-from numpy.typing import NDArray
 
-from netsim.core.spread import Floats, Ids
-
-Mask = NDArray[np.bool_]
+from netsim.core.arrays import Floats, Ids, Mask
 
 
 class Outages(Protocol):

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.network.dynamics import Changes
 from netsim.network.faults import Faults
-from netsim.network.graph import Mask, Network, Outages
+from netsim.network.graph import Network, Outages
 from netsim.network.steps import remembered, whole
 from netsim.network.timelines import NEVER, Timeline
 

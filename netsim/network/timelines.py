@@ -8,8 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from netsim.core import draws
-from netsim.core.spread import Floats, Ids
-from netsim.network.graph import Mask
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.network.steps import whole
 
 NEVER = (inf, inf)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 
 
 class Uplinks:

@@ -8,8 +8,8 @@ import numpy as np
 from simpy import Event
 lazy import torch
 
+from netsim.core.arrays import Floats, Ids
 from netsim.core.gathered import Gathered
-from netsim.core.spread import Floats, Ids
 from netsim.kernel.channel import Late
 from netsim.kernel.clock import wait
 from netsim.kernel.closing import transfer_time

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from simpy import Event
 
-from netsim.core.spread import Ids
+from netsim.core.arrays import Ids
 from netsim.network.graph import Network
 lazy from netsim.kernel.host import Host
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 lazy from netsim.kernel.fanout.port import Port
 
 UNKNOWN = 1e300  # the time of a message that has yet to be sent

@@ -6,14 +6,13 @@ from math import inf
 
 import numpy as np
 
-from netsim.core.spread import Floats
+from netsim.core.arrays import Floats, Mask
 from netsim.kernel.channel import Channel
 from netsim.kernel.fanout.port import Port
 from netsim.kernel.fanout.round import UNKNOWN, Round
 from netsim.kernel.fanout.waits import Waits
 from netsim.kernel.messages import Message
 from netsim.kernel.world import Pairs
-from netsim.network.graph import Mask
 lazy from netsim.kernel.event import Run
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from simpy import Event
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 from netsim.kernel.clock import CLOSING, cancel
 from netsim.kernel.closing import closing_time, named
 from netsim.kernel.fanout.port import Port

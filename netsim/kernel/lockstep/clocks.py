@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.kernel.closing import transfer_time
 from netsim.kernel.lockstep.downtime import Downtime
 from netsim.kernel.lockstep.limits import Limits
 from netsim.kernel.world import World
-from netsim.network.graph import Mask
 
 
 class Clocks:

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 lazy import torch
 
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.core.errors import RunError
-from netsim.core.spread import Floats, Ids
 from netsim.kernel.batch import Batch
 from netsim.kernel.closing import closing_time, named
 from netsim.kernel.lockstep.clocks import Clocks
 from netsim.kernel.lockstep.links import Links, Sent
 from netsim.kernel.peer import Inbox, Peer
 from netsim.kernel.wire import Blob
-from netsim.network.graph import Mask
 
 
 class Offer(NamedTuple):

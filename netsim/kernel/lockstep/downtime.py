@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids
 from netsim.kernel.world import Pairs, World
 from netsim.network.outages import Watch
 

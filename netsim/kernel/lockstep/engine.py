@@ -8,8 +8,8 @@ from typing import Any, cast
 import numpy as np
 lazy import torch
 
+from netsim.core.arrays import Floats, Ids
 from netsim.core.errors import RunError
-from netsim.core.spread import Floats, Ids
 from netsim.kernel.batch import Batch
 from netsim.kernel.closing import stall
 from netsim.kernel.lockstep.clocks import Clocks

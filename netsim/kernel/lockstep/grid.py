@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 lazy import torch
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.kernel.recorder import Recorder
-from netsim.network.graph import Mask
 from netsim.network.steps import whole
 
 

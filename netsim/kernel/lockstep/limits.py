@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netsim.core.spread import Floats
+from netsim.core.arrays import Floats
 from netsim.kernel.world import World
 
 _ROUNDS_UNCHECKED = 8  # that a rehearsal may run past the budget

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netsim.core.spread import Floats, Ids
+from netsim.core.arrays import Floats, Ids, Mask
 from netsim.kernel.channel import Channel, Late, Passage
 from netsim.kernel.lockstep.downtime import Downtime
 from netsim.kernel.lockstep.limits import Limits
 from netsim.kernel.world import Pairs, World
-from netsim.network.graph import Mask
 
 
 class Sent(NamedTuple):

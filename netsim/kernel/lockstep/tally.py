@@ -6,13 +6,12 @@ from math import inf
 import numpy as np
 lazy import torch
 
-from netsim.core.spread import Floats
+from netsim.core.arrays import Floats, Mask
 from netsim.kernel.batch import Batch
 from netsim.kernel.lockstep.grid import Grid
 from netsim.kernel.lockstep.limits import Limits
 from netsim.kernel.recorder import Recorder
 from netsim.learning.device import upload
-from netsim.network.graph import Mask
 
 
 class Tally:
