@@ -2,11 +2,13 @@
 
 from typing import ClassVar, Literal
 
+import numpy as np
 import pytest
 
 from netsim.core.errors import RunError
 from netsim.kernel.protocol import Protocol
 from netsim.kernel.wire import Blob
+from netsim.protocols.local import LocalTraining
 from tests.simulating import assert_balanced, run
 
 pytestmark = pytest.mark.parametrize("engine", ["event", "lockstep"])
@@ -92,3 +94,65 @@ def test_a_stall_is_still_reported(engine, keys):
 def test_work_that_would_turn_a_clock_back_is_refused(engine):
     with pytest.raises(RunError, match=r"cannot work for -1\.0 FLOPs"):
         beats(engine, protocol={"kind": "beats", "flops": -1.0})
+
+
+class Scripted(LocalTraining):
+    """Each round takes a second, in which two nodes swap 1,000 bytes. They report a model in the rounds `shown`."""
+
+    kind: Literal["scripted"] = "scripted"
+    exchanges: int = 1
+    shown: tuple[int, ...] = (1, 2, 3)
+    farewell: bool = False
+    first: int = 1
+
+    async def run(self, node):
+        for round in range(self.first, self.first + node.rounds):
+            for _ in range(self.exchanges):
+                await node.exchange(Blob(1000))
+            await node.sleep(until=round)
+            node.report(round, node.data.start() + round if round in self.shown else None)
+        if self.farewell:
+            await node.exchange(Blob(1000))
+            await node.sleep(1)
+
+    @property
+    def only_exchanges(self):
+        return True
+
+
+def scripted(engine, protocol, **keys):
+    data = {"kind": "arrays", "x": np.arange(80.0).reshape(40, 2), "y": np.arange(40) % 2}
+    scenario = {"rounds": 3, "topology": {"kind": "complete", "nodes": 2}, "data": data, "model": "logistic"}
+    return run(engine, **scenario | keys, protocol={"kind": "scripted"} | protocol)
+
+
+@pytest.mark.parametrize("exchanges", [1, 2])
+@pytest.mark.parametrize("budget", [{}, {"bytes": "1 GB"}], ids=["alone", "with a budget"])
+def test_nothing_is_sent_once_the_accuracy_is_reached(engine, exchanges, budget):
+    metrics = scripted(engine, {"exchanges": exchanges}, stop={"accuracy": 0.0} | budget, evaluate_every=2).metrics
+    assert metrics["virtual_time_s"] == metrics["rounds"] == 2
+    assert metrics["bytes_sent"] == metrics["bytes_to_target"] == 2 * exchanges * 2000
+    assert metrics["messages_in_flight"] == 0
+
+
+def test_a_time_grid_counts_what_is_sent_after_the_last_report(engine):
+    """Node 0 is down from 2.5 s to 5.5 s, so node 1 says farewell at 3 s, long before the last round is complete."""
+    keys = {"topology": {"kind": "complete", "nodes": 3}, "evaluate_every": "2.25 s"}
+    crash = {"nodes": [0], "at": "2.5 s", "recover": "5.5 s"}
+    curves = scripted(engine, {"farewell": True}, **keys, faults={"crash": crash}).tables["rounds"]
+    assert curves["virtual_time_s"][:2].tolist() == [2.25, 4.5]
+    assert curves["bytes_sent"][:2].tolist() == [3 * 6000, 3 * 6000 + 2000]
+
+
+@pytest.mark.parametrize("keys", [{}, {"stop": {"time": "2.5 s"}}, {"evaluate_every": "0.7 s"}], ids=str)
+def test_a_report_without_a_model_keeps_the_last_one(engine, keys):
+    never, second = (scripted(engine, {"shown": shown}, **keys) for shown in ((), (2,)))
+    for result in (never, second):
+        assert np.isfinite(result.tables["rounds"]["loss"]).all()
+    for name, initial in never.weights.items():
+        np.testing.assert_allclose(second.weights[name], [initial + 2] * 2, 1e-6)
+
+
+def test_rounds_are_reported_in_turn(engine):
+    with pytest.raises(RunError, match="reported round 0 after round 0"):
+        scripted(engine, {"first": 0})

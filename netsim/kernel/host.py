@@ -41,7 +41,6 @@ class Host(Peer):
         self._expected = 1
         self._timeout: Event | None = None
         self._serving: Call | None = None  # the last request that it took, until it answers
-        self._reported = 0
         self._flops = self._compute = self._transfer = 0.0
         self._working = (0.0, 0.0)  # until when, and for how long
         self._blocked_since: float | None = None
@@ -159,9 +158,9 @@ class Host(Peer):
         return self._run.fanout.exchange(self, model, per_edge, quorum, deadline, staleness)
 
     def report(self, round: int, model: Any = None) -> None:
+        self._end_round(round)
         tensor = self._batch.learns and hasattr(model, "clone")
         self._run.progress.report(self, round, model.clone() if tensor else model)
-        self._reported = round
 
     def record(self, name: str, value: float) -> None:
         """Adds a final metric to this repetition."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from netsim.core import draws
 from netsim.core.arrays import Floats, Ids, Mask
+from netsim.core.errors import RunError
 from netsim.core.gathered import Gathered
 from netsim.core.spread import Spread
 from netsim.core.tensor import Tensor
@@ -43,6 +44,7 @@ class Peer:
 
     def __init__(self, batch: Batch, worlds: Sequence[World], member: Ids, ids: Ids) -> None:
         self._batch, self._worlds, self._member, self._ids = batch, worlds, member, ids
+        self._reported = 0
 
     @property
     def rounds(self) -> int:
@@ -93,8 +95,13 @@ class Peer:
         raise NotImplementedError
 
     def report(self, round: int, model: Any = None) -> None:
-        """Ends this node's round. `model` is its own, which is evaluated."""
+        """Ends this node's round. `model` is its own, which is evaluated; without it, the last one is."""
         raise NotImplementedError
+
+    def _end_round(self, round: int) -> None:
+        if round != self._reported + 1 or round > self.rounds:
+            raise RunError(f"node {self._ids[0]} reported round {round} after round {self._reported}")
+        self._reported = round
 
     @cached_property
     def _attacks(self) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 lazy import torch
 
-from netsim.core.errors import RunError
 from netsim.kernel.deferred import Weights
 from netsim.kernel.recorder import Recorder
 lazy from netsim.kernel.event import Run
@@ -46,8 +45,6 @@ class Progress:
             self._clock.call(first * period, self._tick, (first, period), _LAST)
 
     def report(self, node: Host, round: int, model: Any) -> None:
-        if round != node._reported + 1 or round > self._run.experiment.rounds:
-            raise RunError(f"node {node.id} reported round {round} after round {node._reported}")
         state = self._open.get(round) or self._open.setdefault(round, _Open(self._reporters, self._retired_bytes))
         if model is not None:
             self._latest[node.id] = model

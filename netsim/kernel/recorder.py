@@ -65,11 +65,15 @@ class Recorder:
             self.point(worlds, round, time, size, models)
         return evaluated
 
-    def point(self, worlds: Sequence[int], round: int, time: Any, size: Any, models: Any) -> None:
+    def point(self, worlds: Sequence[int], round: int, time: Any, size: Any, models: Any) -> Point:
+        """Without `models`, the nodes still have the one that they started from."""
+        if models is None and self.evaluators:
+            models = {at: shards.initial for at in worlds if (shards := self.worlds[at].shards)}
         self.points.append(point := Point(worlds, round, time, size))
         self._last |= dict.fromkeys(worlds, (point, models))
-        if self.evaluators and models is not None:
+        if self.evaluators:
             self._unscored.append((point, models))
+        return point
 
     def check_grid(self, points: float) -> None:
         if points > _MOST_POINTS:

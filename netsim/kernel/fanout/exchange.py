@@ -32,6 +32,7 @@ class Fanout:
         self._degrees = np.diff(network.first_in)
         self._readers = sum(not node._retired for node in run.nodes)
         self._budgeted = experiment.stop.bytes is not None
+        self._in_turn = self._budgeted or experiment.stop.accuracy is not None
         self._judged = bool(experiment.trust or experiment.attack)
         self._singly = bool(experiment.contended or run.trace or not experiment.protocol.only_exchanges)
         silent = experiment.attack and experiment.attack.silent
@@ -51,7 +52,7 @@ class Fanout:
             await node.flush()
         elif port.free > clock._now:
             await node.sleep(until=port.free)
-        if self._budgeted:  # who still gets to send must not depend on how SimPy orders a tie
+        if self._in_turn:  # who still gets to send must not depend on how SimPy orders a tie
             await wait(clock.fire(Event(clock), clock._now, None, turn_to_send(port.rounds + 1, node.id)))
         port.rounds, port.staleness = port.rounds + 1, staleness
         opens = node._computes and not isinstance(model, Blob)

@@ -78,6 +78,7 @@ class Cohort(Peer):
         self.clocks.sleep(np.maximum(self.clocks.now + seconds, until))
 
     def report(self, round: int, model: Any = None) -> None:
+        self._end_round(round)
         self.reported[round] = model
         self.on_report(round)
 

@@ -94,7 +94,7 @@ class Lockstep:
 
     def _lower_limits(self) -> None:
         if self._rehearses and self._tally.grid:
-            self._limits.lower(self._tally.grid.at_target)
+            self._limits.lower(self._tally.grid.at_target, sending=True)
 
     def _exchange(self, offers: dict[Cohort, Offer]) -> list[Inbox]:
         self._round += 1

@@ -8,7 +8,7 @@ import numpy as np
 lazy import torch
 
 from netsim.core.arrays import Floats, Ids, Mask
-from netsim.kernel.recorder import Recorder
+from netsim.kernel.recorder import Point, Recorder
 from netsim.network.steps import whole
 
 
@@ -19,8 +19,8 @@ class Grid:
         self._recorder, self._period, worlds = recorder, period, recorder.worlds
         self._next = np.array([world.start // period + 1 for world in worlds], np.int64)
         self._steps = np.zeros((len(worlds), len(worlds[0].honest)), np.int64)  # the first to see each latest model
-        self._bytes = [world.ledger.nodes["bytes_sent"].sum() for world in worlds]  # by the last step
-        self._first, self._added = self._next.copy(), np.zeros((len(worlds), 1))  # bytes, by step after the first
+        self._first, self._points = self._next.copy(), [list[Point]() for _ in worlds]
+        self._added = np.array([[world.ledger.nodes["bytes_sent"].sum()] for world in worlds])  # by step from the first
         self.at_target = np.full(len(worlds), np.inf)  # the time of the first step to reach `stop.accuracy`
         self._completed: list[list[float]] = [[] for _ in worlds]  # when each round was
         self._older: defaultdict[tuple[int, int], dict[int, torch.Tensor]] = defaultdict(dict)  # by world and step
@@ -53,13 +53,20 @@ class Grid:
                 self._evaluate(world, step, latest)
         self._next = np.maximum(self._next, steps)
 
+    def settle(self, ends: Floats, latest: torch.Tensor | None) -> None:
+        """Evaluates the last steps, and gives all their bytes, since nodes can send after their last report."""
+        self.passed(ends, latest)
+        for points, sizes in zip(self._points, self._added.cumsum(1), strict=True):
+            for step, point in enumerate(points):
+                point.bytes = sizes[min(step, len(sizes) - 1)]
+
     def _evaluate(self, world: int, step: int, latest: torch.Tensor | None) -> None:
         time, models = step * self._period, None
         if latest is not None and self._recorder.evaluators:
             older = self._older.pop((world, step), {})
             models = {world: torch.stack([older.get(node, model) for node, model in enumerate(latest[world])])}
-        self._bytes[world] += self._added[world, step - self._first[world] :][:1].sum()
-        self._recorder.point([world], bisect_right(self._completed[world], time), time, self._bytes[world], models)
+        round = bisect_right(self._completed[world], time)
+        self._points[world].append(self._recorder.point([world], round, time, np.nan, models))
         self._recorder.score()
         if self._recorder.at_target[world]:
             self.at_target[world] = min(self.at_target[world], time)

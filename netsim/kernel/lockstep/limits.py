@@ -20,8 +20,9 @@ class Limits:
         self.round, self.spare = np.full((2, len(worlds)), inf)
         self.reached = np.zeros(len(worlds), bool)
 
-    def lower(self, times: Floats, round: float = inf) -> None:
-        """Ends each world at its time, before the exchange of `round` sends, unless it ends sooner."""
+    def lower(self, times: Floats, *, sending: bool) -> None:
+        """Ends each world at its time, unless it ends sooner. With `sending`, messages still start just then."""
+        round = inf if sending else 0
         sooner = (times < self.time) | ((times == self.time) & (round < self.round))
         self.time[sooner], self.round[sooner], self.spare[sooner] = times[sooner], round, inf
 

@@ -37,7 +37,9 @@ class Tally:
         self._reported += live
         worlds, over = self.recorder.everywhere, now.max(1)  # which waits for a crash to be noticed
         times, sizes = over, self._bytes
-        if models is not None and (self.grid or not live.all()):
+        if models is None:
+            models = self._latest
+        elif self.grid or not live.all():
             models = self._merged(models, now[self._honest], live[self._honest])
         self._latest = models
         if not live.all():
@@ -56,13 +58,10 @@ class Tally:
     def settle(self, ends: Floats) -> Recorder:
         recorder, latest = self.recorder, self._latest
         recorder.rounds_done = self._reported[self._honest]
-        if latest is None and recorder.evaluators:
-            latest = self._start()
         if self.grid:
-            self.grid.passed(ends, latest)
-        for at, world in enumerate(recorder.worlds):
-            initial = {at: world.shards.initial} if world.shards and recorder.evaluators else None
-            recorder.ended(at, ends[at], self._bytes[at], latest if self._reported[at].any() else initial)
+            self.grid.settle(ends, latest)
+        for at in recorder.everywhere:
+            recorder.ended(at, ends[at], self._bytes[at], latest if self._reported[at].any() else None)
         recorder.score()
         return recorder
 
@@ -77,4 +76,4 @@ class Tally:
         self.recorder.score()
         if (there := self.recorder.at_target & (self.recorder.rounds == round)).any():
             self._limits.reached |= there
-            self._limits.lower(np.where(there, times, inf), round + 1)
+            self._limits.lower(np.where(there, times, inf), sending=False)
