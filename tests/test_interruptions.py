@@ -4,6 +4,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import pytest
+import torch
 
 from netsim.core.errors import RunError
 from netsim.kernel.protocol import Protocol
@@ -110,7 +111,9 @@ class Scripted(LocalTraining):
             for _ in range(self.exchanges):
                 await node.exchange(Blob(1000))
             await node.sleep(until=round)
-            node.report(round, node.data.start() + round if round in self.shown else None)
+            model = node.data.start() + round
+            node.report(round, model if round in self.shown else None)
+            model.zero_()
         if self.farewell:
             await node.exchange(Blob(1000))
             await node.sleep(1)
@@ -151,6 +154,26 @@ def test_a_report_without_a_model_keeps_the_last_one(engine, keys):
         assert np.isfinite(result.tables["rounds"]["loss"]).all()
     for name, initial in never.weights.items():
         np.testing.assert_allclose(second.weights[name], [initial + 2] * 2, 1e-6)
+
+
+def test_a_model_may_be_changed_once_it_is_reported(engine):
+    """An attacker's turn comes between the report and its evaluation."""
+    keys = {"attack": {"kind": "sign_flip", "nodes": 1}}
+    never, always = (scripted(engine, protocol, **keys) for protocol in ({"shown": ()}, {}))
+    for name, initial in never.weights.items():
+        np.testing.assert_allclose(always.weights[name], [initial + 3], 1e-6)
+
+
+class TensorBeats(Beats):
+    kind: Literal["tensor_beats"] = "tensor_beats"
+
+    async def run(self, node):
+        await node.compute(lambda state: state, None, flops=torch.tensor([5]))
+        node.report(1)
+
+
+def test_work_may_be_counted_in_a_tensor(engine):
+    assert beats(engine, protocol="tensor_beats", rounds=1).metrics["virtual_time_s"] == 5
 
 
 def test_rounds_are_reported_in_turn(engine):

@@ -65,6 +65,7 @@ class Cohort(Peer):
 
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         await self._after_reports()
+        flops = np.asarray(flops, float)
         if len(wrong := np.extract(~np.isfinite(flops) | (flops < 0), flops)):
             raise RunError(f"a node cannot work for {wrong[0]} FLOPs")
         self.clocks.work(flops)
@@ -81,6 +82,8 @@ class Cohort(Peer):
         self._end_round(round)
         self.reported[round] = model
         self.on_report(round)
+        if round in self.reported and not self.attacks and hasattr(model, "clone"):  # the protocol may change it
+            self.reported[round] = model.clone()
 
     def wait(self, round: int, offer: Offer, sent: Sent, usable: Mask | None) -> Mask | None:
         """Takes the clocks to the close of an exchange. Returns the slots that arrived by then, or None for all."""
