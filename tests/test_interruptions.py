@@ -138,6 +138,14 @@ def test_nothing_is_sent_once_the_accuracy_is_reached(engine, exchanges, budget)
     assert metrics["messages_in_flight"] == 0
 
 
+@pytest.mark.parametrize(("stop", "end"), [({"accuracy": 0.0}, 0.25), ({"bytes": "2 kB"}, 1)], ids=str)
+def test_a_long_outage_does_not_overfill_the_time_grid_of_a_run_that_stops_early(engine, stop, end):
+    """Node 0 is down from the start, so the other two send 2,000 bytes a second to each other."""
+    keys = {"topology": {"kind": "complete", "nodes": 3}, "evaluate_every": "0.25 s"}
+    crash = {"nodes": [0], "at": 0, "recover": "24 h"}
+    assert scripted(engine, {}, **keys, stop=stop, faults={"crash": crash}).metrics["virtual_time_s"] == end
+
+
 def test_a_time_grid_counts_what_is_sent_after_the_last_report(engine):
     """Node 0 is down from 2.5 s to 5.5 s, so node 1 says farewell at 3 s, long before the last round is complete."""
     keys = {"topology": {"kind": "complete", "nodes": 3}, "evaluate_every": "2.25 s"}

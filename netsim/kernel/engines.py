@@ -13,8 +13,8 @@ from netsim.core.settings import unknown
 from netsim.kernel.batch import Batch, Watcher
 from netsim.kernel.event import run_events
 from netsim.kernel.experiment import Experiment
-from netsim.kernel.lockstep.engine import Lockstep, Stuck
-from netsim.kernel.lockstep.limits import Limits
+from netsim.kernel.lockstep.engine import Lockstep
+from netsim.kernel.lockstep.limits import Limits, Stuck
 from netsim.kernel.outcome import Repetition, repetitions
 from netsim.kernel.trace import Trace, TraceFull
 from netsim.learning.device import full_precision

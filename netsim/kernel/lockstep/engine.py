@@ -14,7 +14,7 @@ from netsim.kernel.batch import Batch
 from netsim.kernel.closing import stall
 from netsim.kernel.lockstep.clocks import Clocks
 from netsim.kernel.lockstep.cohort import Cohort, Offer
-from netsim.kernel.lockstep.limits import Budget, Limits
+from netsim.kernel.lockstep.limits import Budget, Limits, Stuck
 from netsim.kernel.lockstep.links import Links, Sent
 from netsim.kernel.lockstep.tally import Tally
 from netsim.kernel.lockstep.values import Values, stacked
@@ -22,10 +22,6 @@ from netsim.kernel.peer import Inbox
 from netsim.kernel.recorder import Recorder
 from netsim.kernel.world import World
 from netsim.learning.device import upload
-
-
-class Stuck(Exception):
-    """Nodes wait for ever, but a crash or `[stop]` may end that. Only the event engine can tell if it is a stall."""
 
 
 class Lockstep:

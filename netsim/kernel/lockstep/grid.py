@@ -8,6 +8,8 @@ import numpy as np
 lazy import torch
 
 from netsim.core.arrays import Floats, Ids, Mask
+from netsim.core.errors import RunError
+from netsim.kernel.lockstep.limits import Stuck
 from netsim.kernel.recorder import Point, Recorder
 from netsim.network.steps import whole
 
@@ -50,7 +52,8 @@ class Grid:
         steps = self._step(times)
         for world in np.flatnonzero(steps > self._next).tolist():
             for step in range(self._next[world], steps[world]):
-                self._evaluate(world, step, latest)
+                if self.at_target[world] == np.inf:  # which only a rehearsal goes past
+                    self._evaluate(world, step, latest)
         self._next = np.maximum(self._next, steps)
 
     def settle(self, ends: Floats, latest: torch.Tensor | None) -> None:
@@ -69,10 +72,16 @@ class Grid:
         self._points[world].append(self._recorder.point([world], round, time, np.nan, models))
         self._recorder.score()
         if self._recorder.at_target[world]:
-            self.at_target[world] = min(self.at_target[world], time)
+            self.at_target[world] = time
 
     def _step(self, times: Floats) -> Ids:
         """The first at or after each time."""
-        self._recorder.check_grid((times.T / self._period - self._first).max())
+        try:
+            self._recorder.check_grid((times.T / self._period - self._first).max())
+        except RunError:
+            stop = self._recorder.batch.experiment.stop
+            if stop.accuracy is None and stop.bytes is None:
+                raise
+            raise Stuck from None
         steps = whole(times, self._period)
         return steps + (steps * self._period < times)

@@ -12,6 +12,10 @@ from netsim.kernel.world import World
 _ROUNDS_UNCHECKED = 8  # that a rehearsal may run past the budget
 
 
+class Stuck(Exception):
+    """A node waits for ever, or far outruns the time grid. Only the event engine can tell if the run ends sooner."""
+
+
 class Limits:
     """By world. Nothing happens after `time`. Just then, the exchange of `round` may still send `spare` bytes."""
 
