@@ -1,7 +1,8 @@
 """Runs the studies that the docs show: `python results/regenerate.py [NAME ...]`.
 
 Each folder here holds a `command`, its summary, and the figures and tables that the docs use. To add one, create an
-empty file of its name. A command that names data, such as $MNIST, runs only where that variable is set.
+empty file of its name. `accuracy_by_round.tsv` gets each arm's mean accuracy. A command that names data, such as
+$MNIST, runs only where that variable is set.
 """
 
 import json
@@ -13,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 from string import Template
+
+import netsim
 
 HERE = Path(__file__).resolve().parent
 
@@ -34,6 +37,9 @@ def regenerate(folder: Path) -> None:
         for source, pattern in (("figures", "*.png"), ("tables", "*.csv")):
             for kept in folder.glob(pattern):
                 shutil.copyfile(Path(scratch, source, kept.name), kept)
+        if (curves := folder / "accuracy_by_round.tsv").exists():
+            means = netsim.open_results(scratch).rounds.pivot_table("accuracy", "round", "arm")
+            means.to_csv(curves, sep="\t", float_format="%.4f")
 
 
 if __name__ == "__main__":
