@@ -76,17 +76,18 @@ class TrustMtl(Protocol):
         x, dual = state
         eta, radius = self.step or node.rounds**-0.5, self._radius(node.data.streams)
         delta = 1 / (4 * eta**2) if self.delta is None else self.delta
-        theirs = inbox.per_edge.clamp(min=0).minimum(dual) if self.clip_duals else inbox.per_edge
+        theirs = inbox.per_edge.clamp(min=0).clamp_(max=dual) if self.clip_duals else inbox.per_edge
 
-        g = inbox.models.squared_distance(x) - kappa2  # line 10
+        g = inbox.models.squared_distance(x).sub_(kappa2)  # line 10
         trusted = inbox.trusted & (g < inf)  # a distance that overflows would leave no finite dual
-        pull = 2 * (dual + theirs) * trusted
+        pull = (dual + theirs).mul_(trusted).mul_(2)
         if radius == inf:  # nothing else bounds the models, so a step goes at most halfway to the neighbours
             pull = pull / (2 * eta * pull.sum(1, keepdim=True)).clamp(min=1)
-        q = node.data.gradient(x, t) + pull.sum(1, keepdim=True) * x - inbox.models.weighted_sum(pull)  # line 11
-        r = g - delta * eta * dual  # line 12
-        x = _project(x - eta * q, start, radius)  # line 13
-        return State(x, torch.where(trusted, (dual + eta * r).clamp(min=0), dual))  # line 14
+        q = node.data.gradient(x, t).addcmul_(pull.sum(1, keepdim=True), x)  # line 11
+        q -= inbox.models.weighted_sum(pull)
+        r = g.sub_(delta * eta * dual)  # line 12
+        x = _project(x.sub(q, alpha=eta), start, radius)  # line 13
+        return State(x, torch.where(trusted, dual.add(r, alpha=eta).clamp_(min=0), dual))  # line 14
 
     @property
     def only_exchanges(self) -> bool:
@@ -110,4 +111,4 @@ def _project(x: Tensor, centre: Tensor, radius: float) -> Tensor:
     if radius == inf:
         return x
     offset = x - centre
-    return centre + offset * (radius / offset.norm(dim=1, keepdim=True)).clamp(max=1)
+    return centre.addcmul(offset, (radius / offset.norm(dim=1, keepdim=True)).clamp_(max=1))

@@ -50,7 +50,10 @@ def fold(key: Any, *parts: Any) -> Any:
 def uniform(key: Any) -> Any:
     """A float in [0, 1) for each key."""
     top = key >> 11
-    return (top if isinstance(top, int) else top.view(np.int64)) * 2.0**-53
+    if not isinstance(top, int):
+        top = top.view(np.int64).astype(float)  # signed numbers convert faster
+    top *= 2.0**-53
+    return top
 
 
 def normals(key: int | Keys, count: int) -> NDArray[np.float32]:

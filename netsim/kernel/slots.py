@@ -1,7 +1,7 @@
 """The receiving end of an exchange, for both engines: whom a node trusts, and what it finds in its inbox."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ lazy from netsim.kernel.batch import Batch
 lazy from netsim.kernel.peer import Inbox
 
 _LARGEST = float(np.finfo(np.float32).max)
+_NO_YES = np.array([[False], [True]])
 
 
 class Slots:
@@ -39,7 +40,7 @@ class Slots:
         if filters and any(world.probed for world in worlds):
             heard = zip(member.tolist(), ids.tolist(), self.pairs.src.tolist(), strict=True)
             self.beta[:] = [[worlds[at].probed.get((dst, src), 0.0) for src in row] for at, dst, row in heard]
-        self._bins = 4 * member[:, None] + 2 * self.pairs.from_attacker
+        self._member = member
         self._decoded: Tensor | None = None
 
     def usable(self, round: int) -> Mask | None:
@@ -61,10 +62,11 @@ class Slots:
         if self._attack and self._attack.malformed:
             self.count("messages_rejected", self.pairs.attacking(round) & (True if arrived is None else arrived))
         if trust := self._trust:
-            bins, worlds = self._bins + trust.trusts(self.beta), self.pairs.worlds
-            counts = np.bincount(bins.ravel() if arrived is None else bins[arrived], minlength=4 * len(worlds))
+            worlds, first_slots, senders = self._tallied
+            trusted = trust.trusts(self.beta).ravel()
+            kinds = (senders if arrived is None else senders & arrived.ravel()) & (trusted == _NO_YES)
             verdicts = self._batch.verdicts[min(round + age, len(self._batch.verdicts) - 1)]
-            verdicts[worlds[0].index : worlds[-1].index + 1] += counts.reshape(-1, 2, 2)
+            verdicts[worlds] += np.add.reduceat(kinds, first_slots, 2, np.int32).transpose(2, 0, 1)
             if trust.rule.weighs_evidence:
                 beta = trust.observed(self.beta, self.pairs.signal(sent_at() if trust.needs_radio else 0, round, round))
                 self.beta = beta if arrived is None else np.where(arrived, beta, self.beta)
@@ -117,6 +119,13 @@ class Slots:
                 world.ledger.beliefs.append(
                     (receivers[rows][valid], self.pairs.src[rows][valid], self.beta[rows][valid])
                 )
+
+    @cached_property
+    def _tallied(self) -> tuple[Ids, Ids, Mask]:
+        """The worlds that have slots here, the first slot of each, and the masks of honest and attacking senders."""
+        present, first = np.unique(self._member, return_index=True)
+        senders = self.pairs.from_attacker.ravel() == _NO_YES
+        return self.pairs.worlds[0].index + present, first * self.valid.shape[1], senders[:, None]
 
     def _decode(self, models: Gathered, round: int, taken: Tensor) -> Gathered:
         """Each link encodes against what its receiver last decoded. A plain cast is the same on all of them."""

@@ -163,7 +163,8 @@ class LocalData:
         margins = torch.linalg.vecdot(samples, x[:, None]).neg_()
         if self.losses is not None:
             self.losses[round - 1] += self._summed_by_world(torch.nn.functional.softplus(margins).mean(1))
-        return (samples * margins.sigmoid_().div_(-margins.shape[1])[..., None]).sum(1)
+        gradients = samples * margins.sigmoid_().neg_()[..., None]
+        return gradients.mean(1) if self._batch > 1 else gradients[:, 0]
 
     def train(self, x: torch.Tensor, round: int) -> torch.Tensor:
         assert isinstance(self._task, Supervised)

@@ -47,7 +47,7 @@ class Cohort(Peer):
         self.first_slots = np.arange(len(places)) * self.senders.shape[1]
         self.reported: dict[int, Any] = {}  # the models of the rounds that other cohorts have yet to end
         self.stuck: dict[int, str] = {}  # by place, what a node waits for in vain
-        self._padded = not self.slots.valid.all()
+        self._padded, self._regular = not self.slots.valid.all(), links.regular
         self._links = np.where(self.slots.valid, links.first[self.member, None] + self.slots.links, -1)
 
     async def exchange(
@@ -66,8 +66,8 @@ class Cohort(Peer):
     async def compute[State](self, update: Callable[..., State], state: State, *arguments: Any, flops: Any) -> State:
         await self._after_reports()
         flops = np.asarray(flops, float)
-        if len(wrong := np.extract(~np.isfinite(flops) | (flops < 0), flops)):
-            raise RunError(f"a node cannot work for {wrong[0]} FLOPs")
+        if not (possible := (flops >= 0) & (flops < inf)).all():
+            raise RunError(f"a node cannot work for {flops[~possible][0]} FLOPs")
         self.clocks.work(flops)
         if not self.computes:
             return state
@@ -110,6 +110,8 @@ class Cohort(Peer):
         self.slots.count("messages_rejected", slots & self.clocks.live[:, None])
 
     def _by_slot(self, by_link: Floats, padding: float) -> Floats:
+        if self._regular and not self._padded:  # whole rows are several times as quick to copy
+            return by_link.reshape(-1, self._links.shape[1]).take(self.places, 0)
         return (np.append(by_link, padding) if self._padded else by_link).take(self._links)
 
     async def _after_reports(self) -> None:

@@ -99,7 +99,8 @@ class Lockstep:
         inboxes = [self._receive(cohort, offer, sent, values.get(cohort)) for cohort, offer in offers.items()]
         if not self._batch.experiment.stop.applies:
             self._check_stalls()
-        self._links.keep_late(sent.passage, size, self._all("now").max(1))
+        if not all(isinstance(inbox.count, int) for inbox in inboxes):  # one count for all means that all arrived
+            self._links.keep_late(sent.passage, size, self._all("now").max(1))
         return inboxes
 
     def _send(self, size: float) -> Sent:

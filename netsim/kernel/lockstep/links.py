@@ -34,6 +34,7 @@ class Links:
         self.src, self.dst = self._member * size + src, self._member * size + dst
         self._channel = Channel(Pairs(worlds, dst, src, self._member), np.arange(len(src)) - self.first[self._member])
         self._degrees = np.bincount(self.src, minlength=len(worlds) * size)
+        self.regular = not np.ptp(np.bincount(self.dst, minlength=len(self._degrees)))  # all have equally many in-links
         self._leaving: tuple[float, Any] = (-1.0, None)  # a size, and how long each node takes to send it to all
         self._late = Late(worlds)
         self._senders_down = Downtime(worlds, self.src) if experiment.crashes else None
