@@ -108,8 +108,8 @@ class Late:
 class Channel:
     """A fixed list of links that each carry one message a round. It holds all the links of each of its senders."""
 
-    def __init__(self, pairs: Pairs, links: Ids) -> None:
-        self.pairs, self.links = pairs, links
+    def __init__(self, pairs: Pairs, links: Ids, block: int = _BLOCK) -> None:
+        self.pairs, self.links, self._block = pairs, links, block
         experiment = pairs.worlds[0].experiment
         self._link = experiment.link
         self._silent = bool(experiment.attack and experiment.attack.silent)
@@ -186,7 +186,7 @@ class Channel:
         if not self._jitters:
             return self._flights[0]
         if not 0 <= round - self._first < len(self._flights):
-            rounds = np.arange(round, round + min(128, 1 + _BLOCK // len(self.links)))
+            rounds = np.arange(round, round + min(128, 1 + self._block // len(self.links)))
             self._first, self._flights = round, list(flight(self._latency, self._jitter, self._key(rounds[:, None])))
         return self._flights[round - self._first]
 

@@ -155,7 +155,7 @@ class Host(Peer):
         deadline: float = inf,
         staleness: int = 0,
     ) -> Coroutine[Any, Any, Inbox]:
-        return self._run.fanout.exchange(self, model, per_edge, quorum, deadline, staleness)
+        return self._run.fanout.exchange(self, model, per_edge, quorum, deadline, staleness)  # type: ignore[return-value]
 
     def report(self, round: int, model: Any = None) -> None:
         self._end_round(round)

@@ -45,11 +45,8 @@ class Peer:
     def __init__(self, batch: Batch, worlds: Sequence[World], member: Ids, ids: Ids) -> None:
         self._batch, self._worlds, self._member, self._ids = batch, worlds, member, ids
         self._reported = 0
-
-    @property
-    def rounds(self) -> int:
+        self.rounds: int = batch.experiment.rounds
         """The length of the run."""
-        return self._batch.experiment.rounds
 
     @cached_property
     def data(self) -> LocalData:

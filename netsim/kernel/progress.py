@@ -50,7 +50,7 @@ class Progress:
             self._latest[node.id] = model
             if not self._free and (self.recorder.violation or self._run.experiment.evaluates(round)):
                 state.models[node.id] = model
-        state.time = self._clock.now
+        state.time = self._clock._now
         self._count(round, state, node)
 
     def publish(self, round: int, model: Weights) -> None:

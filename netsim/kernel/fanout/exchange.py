@@ -1,5 +1,7 @@
 """A node's exchange from its send to its inbox, and how long each round's messages are kept."""
 
+import types
+from collections.abc import Generator
 from functools import partial
 from math import inf
 from typing import Any
@@ -11,7 +13,6 @@ lazy import torch
 from netsim.core.arrays import Floats, Ids
 from netsim.core.gathered import Gathered
 from netsim.kernel.channel import Late
-from netsim.kernel.clock import wait
 from netsim.kernel.closing import transfer_time
 from netsim.kernel.fanout.port import Port
 from netsim.kernel.fanout.round import UNKNOWN, Round
@@ -44,25 +45,26 @@ class Fanout:
         self._ports = [Port(node, network) for node in run.nodes]
         self._late = Late([run.world])
 
-    async def exchange(
+    @types.coroutine  # to yield its events itself, which spares each a generator
+    def exchange(
         self, node: Host, model: Any, per_edge: Any, quorum: int | None, deadline: float, staleness: int
-    ) -> Inbox:
+    ) -> Generator[Event, Any, Inbox]:
         port, clock = self._ports[node.id], self._clock
         if self._singly:
-            await node.flush()
+            yield from node.flush().__await__()
         elif port.free > clock._now:
-            await node.sleep(until=port.free)
+            yield from node.sleep(until=port.free).__await__()
         if self._in_turn:  # who still gets to send must not depend on how SimPy orders a tie
-            await wait(clock.fire(Event(clock), clock._now, None, turn_to_send(port.rounds + 1, node.id)))
+            yield clock.fire(Event(clock), clock._now, None, turn_to_send(port.rounds + 1, node.id))
         port.rounds, port.staleness = port.rounds + 1, staleness
-        opens = node._computes and not isinstance(model, Blob)
+        opens = not isinstance(model, Blob) and node._computes
         self._send(port, model, per_edge, opens)
 
         inbox, table = Inbox(), self._rounds.get(port.rounds - staleness)
         usable = port.slots.usable(port.rounds) if self._judged else None
         arrived, inbox.count = None, len(port.senders)
         if table:
-            await wait(self.waits.begin(table, port, quorum, deadline, usable))
+            yield self.waits.begin(table, port, quorum, deadline, usable)
             if port.patient:
                 last, arrival = port.event._value
             else:
@@ -78,8 +80,8 @@ class Fanout:
         if opens:
             self._open(port, inbox, model, per_edge, latest, arrived, usable)
         self._release(port, port.rounds - staleness)
-        if self._network.outages:
-            await node._recover()
+        if self._run.crashes:
+            yield from node._recover()
         return inbox
 
     def left(self, node: int) -> float:
@@ -166,7 +168,7 @@ class Fanout:
 
     def _keep_late(self, table: Round) -> None:
         now = min(self._clock.now, self._run.end)
-        if len(links := np.flatnonzero((table.ends > now) & (table.ends < UNKNOWN))):
+        if len(links := ((table.ends > now) & (table.ends < UNKNOWN)).nonzero()[0]):
             sizes = np.take(table.sizes, self._network.src[links])
             self._late.add(np.array([now]), 0 * links, links, table.ends[links], table.arrival[links] == inf, sizes)
 

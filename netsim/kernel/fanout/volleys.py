@@ -3,6 +3,7 @@
 import numpy as np
 from simpy import Event
 
+from netsim.core.arrays import Floats, Ids
 from netsim.kernel.channel import Channel
 from netsim.kernel.fanout.port import Port
 from netsim.kernel.fanout.round import Round
@@ -11,6 +12,8 @@ from netsim.kernel.fanout.waits import Waits
 from netsim.kernel.world import Pairs
 lazy from netsim.kernel.event import Run
 
+_BLOCK = 2**14  # delays drawn at once; one channel serves all nodes, so it can afford more than the default
+
 
 class Volleys(Sender):
     """No message can arrive within the least latency, so all that start in that time are worked out at its end."""
@@ -18,10 +21,11 @@ class Volleys(Sender):
     def __init__(self, run: Run, waits: Waits) -> None:
         super().__init__(run, waits)
         network = self._network = run.world.network
-        self._channel = Channel(Pairs([run.world], network.dst, network.src), np.arange(len(network.src)))
+        self._channel = Channel(Pairs([run.world], network.dst, network.src), np.arange(len(network.src)), _BLOCK)
         self._lookahead = float(network.latency.min())
         self._outward = [network.links_out(node) for node in range(network.size)]
         self._degrees = np.bincount(network.src, minlength=network.size)
+        self._regular = not np.ptp(np.diff(network.first_in))  # all have equally many in-links
         self._messages, self._bytes = np.zeros(network.size, np.int64), np.zeros(network.size)
         self._pending: dict[Round, list[int]] = {}
 
@@ -29,8 +33,8 @@ class Volleys(Sender):
         node, now = port.node.id, self._clock._now
         self._run.spend(node, size * port.degree)
         port.free = now + size / port.slowest
-        if table in self._pending:
-            self._pending[table].append(node)
+        if nodes := self._pending.get(table):
+            nodes.append(node)
             return port.degree
         if not len(table.flights):
             table.flights = self._channel.flights(table.number)
@@ -58,11 +62,7 @@ class Volleys(Sender):
             starts, sizes = np.array([[table.starts[node] for node in nodes], [table.sizes[node] for node in nodes]])
             self._messages[senders] += 1
             self._bytes[senders] += sizes
-            degrees, bandwidth = self._degrees[senders], self._channel.bandwidth
-            if isinstance(bandwidth, float):
-                left = (starts + sizes / bandwidth).repeat(degrees)
-            else:
-                left = starts.repeat(degrees) + sizes.repeat(degrees) / bandwidth[links]
+            left = self._left(starts, sizes, np.arange(len(nodes)).repeat(self._degrees[senders]), links)
             table.arrival[links] = left + table.flights[links]
             receivers = self._network.dst[links]
             np.subtract.at(table.missing, receivers, 1)
@@ -75,10 +75,19 @@ class Volleys(Sender):
         network, sizes = self._network, np.array(table.sizes)
         self._messages += 1
         self._bytes += sizes
-        left = np.array(table.starts)[network.src] + sizes[network.src] / self._channel.bandwidth
+        left = self._left(np.array(table.starts), sizes, network.src, slice(None))
         arrival, first = np.add(left, table.flights, out=table.arrival[:-1]), network.first_in[:-1]
-        times = np.maximum.reduceat(arrival, first)
-        links = (arrival == times[network.dst]).nonzero()[0]
-        table.last = list(zip((links[links.searchsorted(first)] - first).tolist(), times.tolist(), strict=True))
+        if self._regular:
+            slots = arrival.reshape(len(first), -1).argmax(1)
+        else:
+            links = (arrival == np.maximum.reduceat(arrival, first)[network.dst]).nonzero()[0]
+            slots = links[links.searchsorted(first)] - first
+        table.last = list(zip(slots.tolist(), arrival[first + slots].tolist(), strict=True))
         table.missing.fill(0)
         self._waits.alert(table, list(table.waits))
+
+    def _left(self, starts: Floats, sizes: Floats, senders: Ids, links: Ids | slice) -> Floats:
+        """When the message on each link has left. `senders` gives its place among the `starts` and `sizes`."""
+        if isinstance(bandwidth := self._channel.bandwidth, float):
+            return (starts + sizes / bandwidth).take(senders)
+        return starts.take(senders) + sizes.take(senders) / bandwidth[links]

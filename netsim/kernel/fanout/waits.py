@@ -35,7 +35,7 @@ class Waits:
     def begin(self, table: Round, port: Port, quorum: int | None, deadline: float, usable: Any) -> Event:
         """The event of the close. For a `patient` port its value is the slot and time of the last arrival."""
         node = port.node.id
-        port.event, port.start, port.waiting = Event(self._clock), self._clock._now, True
+        port.event, port.start, port.waiting = self._clock.at(inf), self._clock._now, True
         port.patient = self._plain and quorum is None and deadline == inf
         table.waits[node] = port
         if not port.patient:
@@ -48,8 +48,9 @@ class Waits:
 
     def alert(self, table: Round, receivers: Iterable[int]) -> None:
         """These miss no more messages, so those that wait look again."""
+        waits, now, priority = table.waits, self._clock._now, _closing(table.number)
         for receiver in receivers:
-            if not (port := table.waits.get(receiver)):
+            if not (port := waits.get(receiver)):
                 continue
             if port.patient:
                 if table.last:
@@ -57,8 +58,8 @@ class Waits:
                 else:
                     arrivals = table.arrival[port.inward]
                     last = (slot := int(arrivals.argmax()), arrivals.item(slot))
-                del table.waits[receiver]
-                self._clock.fire(port.event, max(last[1], self._clock._now), last, _closing(table.number))
+                del waits[receiver]
+                self._clock.fire(port.event, last[1] if last[1] > now else now, last, priority)
             else:
                 self._look(table, port)
 
