@@ -128,7 +128,8 @@ class Uniform(Trust):
         return self
 
     def alpha(self, signal: Signal) -> Any:
-        alpha = draws.uniform(signal.key) * self.width
+        alpha = draws.uniform(signal.key)
+        alpha *= self.width
         alpha += signal.hostile * (self.byzantine - self.honest) + (self.honest - self.width / 2)
         return alpha
 

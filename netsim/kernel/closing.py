@@ -35,7 +35,7 @@ def transfer_time(start: Any, end: Any, left: Any, sent: Any, arrival: Any) -> A
         busy = end if left > end else left if left > start else start
         flying = arrival - (sent if sent > busy else busy)
         return busy - start + (flying if flying > 0 else 0.0)
-    busy = np.clip(left, start, end)
+    busy = np.minimum(np.maximum(left, start), end)
     return busy - start + np.maximum(arrival - np.maximum(sent, busy), 0.0)
 
 

@@ -110,7 +110,7 @@ class Violation:
             models = models.double()
             gram = models @ models.mT
             norms = gram.diagonal(dim1=1, dim2=2)
-            return (norms[:, None] + norms[..., None] - 2 * gram).flatten(1).gather(1, self._pairs)
+            return (norms[:, None] + norms[..., None]).sub_(gram, alpha=2).flatten(1).gather(1, self._pairs)
         table = models.flatten(0, 1)
         parts = self._ends.split(max(1, 2**17 // table.shape[1]), 1)
         gaps = (table.index_select(0, first).sub_(table.index_select(0, second)) for first, second in parts)

@@ -37,7 +37,7 @@ class Values:
         return {
             cohort: (
                 Gathered(table if by_world else table.flatten(0, 1)[None], rows),
-                None if per_edge is None else per_edge.take(reverse),
+                None if per_edge is None else per_edge.index_select(0, reverse.flatten()).view_as(reverse),
             )
             for cohort, (by_world, rows, reverse) in self._sources.items()
         }
