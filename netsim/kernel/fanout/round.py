@@ -24,7 +24,7 @@ class Round:
     def __init__(self, number: int, degrees: Ids, links: int, readers: int, plain: bool) -> None:
         self.number, self.readers = number, readers
         self.arrival = np.full(links + 1, UNKNOWN)
-        self.answer, self.ends = (self.arrival, self.arrival) if plain else np.tile(self.arrival, (2, 1))
+        self.answer, self.ends = (self.arrival if plain else self.arrival.copy() for _ in range(2))
         self.answer[-1] = -inf
         self.missing = degrees.copy()  # by receiver, the messages to await before it looks again
         self.waits: dict[int, Port] = {}
